@@ -1,0 +1,1 @@
+"""Plain PyTorch or math in, verified fused GPU kernels out."""

@@ -1,0 +1,1 @@
+"""Errors, settings and the disk cache."""

@@ -1,0 +1,17 @@
+"""The errors that warpsmith raises on purpose."""
+
+
+class WarpsmithError(Exception):
+    """Base of all of them. The message is complete: it names the cause and, if known, the fix."""
+
+
+class InputError(WarpsmithError, ValueError):
+    """The user's text, file, option or tensor is wrong. Commands exit with code 2."""
+
+
+class VerificationError(WarpsmithError):
+    """A result disagrees with its reference. Commands exit with code 1."""
+
+
+class Unsupported(WarpsmithError):
+    """One way of compiling does not apply. The caller takes the next and reports the reason."""

@@ -1,0 +1,1 @@
+"""From math text or PyTorch to fused kernels."""

@@ -1,0 +1,1 @@
+"""Derivation of one-pass folds from dependent reductions."""

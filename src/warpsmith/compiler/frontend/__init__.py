@@ -1,0 +1,1 @@
+"""Math text and PyTorch graphs, lowered to index expressions."""

@@ -1,0 +1,1 @@
+"""Index expressions: nodes, simplification, programs and their evaluator."""

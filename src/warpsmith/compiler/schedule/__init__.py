@@ -1,0 +1,1 @@
+"""What to store, how to tile, and which tiles to skip."""

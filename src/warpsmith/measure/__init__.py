@@ -1,0 +1,1 @@
+"""The one timer, the one comparator and the device catalogue."""

@@ -1,0 +1,1 @@
+"""Plain records, shown as terminal text or JSON."""
