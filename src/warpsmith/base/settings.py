@@ -1,0 +1,16 @@
+"""Every setting that comes from the environment. Each is read when it is asked for."""
+
+import os
+import tempfile
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    """Where kernels and tuning results are kept. The folder need not exist yet."""
+    if chosen := os.environ.get("WARPSMITH_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    # The XDG specification says to ignore a relative path. "~" stays relative without a home.
+    for parent in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(parent):
+            return Path(parent, "warpsmith")
+    return Path(tempfile.gettempdir(), f"warpsmith-{os.getuid()}")
