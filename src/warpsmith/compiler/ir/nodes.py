@@ -1,0 +1,119 @@
+"""The expression IR: immutable, interned nodes, so equal structure means the same object.
+
+| op        | args               | value                                   |
+|-----------|--------------------|-----------------------------------------|
+| const     |                    | a Python number                         |
+| size      |                    | the name of a run-time integer          |
+| axis      | extent             | a name; ranges over `0 .. extent - 1`   |
+| load      | indices            | a `Tensor`                              |
+| reduce    | axis, term         | (kind, dtype that operands may round to)|
+| the rest  | operands (`ops.py`)| a dtype for `round`, else `COARSE`/None |
+
+Floats are float32 or float64: a load widens a 16-bit element, a store narrows it, and only
+`round` rounds in between. A load out of bounds gives an unspecified value and never faults.
+Build nodes through `build.py`, which keeps them in normal form.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+INDEX = torch.int64
+HALVES = (torch.float16, torch.bfloat16)
+# Marks an operation whose result eager rounds to bfloat16, so a faster, looser form will do.
+COARSE = "coarse"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A named array: an input, or the result of a definition."""
+
+    name: str
+    shape: tuple[Expr, ...]
+    dtype: torch.dtype
+
+
+class Expr:
+    """One node. `axes` are its free axes; `reads` says whether it depends on any tensor."""
+
+    __slots__ = ("__weakref__", "args", "axes", "dtype", "op", "reads", "serial", "value")
+    op: str
+    args: tuple[Expr, ...]
+    dtype: torch.dtype
+    value: Any
+    axes: frozenset[Expr]
+    reads: bool
+    serial: int
+
+    def __hash__(self) -> int:
+        return self.serial
+
+    def __deepcopy__(self, memo: object) -> Expr:
+        return self
+
+    def __repr__(self) -> str:
+        return f"{self.op}<{self.value}>" if self.value is not None else self.op
+
+    @property
+    def on_host(self) -> bool:
+        """True if the value follows from sizes alone."""
+        return not self.axes and not self.reads
+
+    @property
+    def extent(self) -> Expr:
+        assert self.op == "axis"
+        return self.args[0]
+
+
+_interned: weakref.WeakValueDictionary[Any, Expr] = weakref.WeakValueDictionary()
+_serials = itertools.count()
+BINDERS = ("reduce", "across", "dot")  # their first argument is the axis that they sum away
+
+
+def node(op: str, args: tuple[Expr, ...], dtype: torch.dtype, value: Any = None) -> Expr:
+    # Constants go by their text, which tells 0.0 from -0.0 and makes NaN equal itself.
+    key = (op, args, dtype, repr(value) if op == "const" else value)
+    found = _interned.get(key)
+    if found is not None:
+        return found
+    made = Expr()
+    made.op, made.args, made.dtype, made.value = op, args, dtype, value
+    made.serial = next(_serials)
+    made.axes = frozenset().union(*(arg.axes for arg in args))
+    if op == "axis":
+        made.axes = frozenset((made,))
+    elif op in BINDERS:
+        made.axes -= {args[0]}
+    made.reads = op in ("load", "var", *BINDERS) or any(arg.reads for arg in args)
+    return _interned.setdefault(key, made)
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
+    """Each node once, operands first. A node that `enter` refuses is listed without operands."""
+    seen: set[Expr] = set()
+    order: list[Expr] = []
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        expr, expanded = stack.pop()
+        if expanded:
+            order.append(expr)
+        elif expr not in seen:
+            seen.add(expr)
+            stack.append((expr, True))
+            if enter is None or enter(expr):
+                stack.extend((arg, False) for arg in reversed(expr.args))
+    return order
+
+
+def find(roots: Iterable[Expr], *ops: str) -> list[Expr]:
+    return [expr for expr in postorder(roots) if expr.op in ops]
