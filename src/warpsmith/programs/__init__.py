@@ -1,0 +1,1 @@
+"""The PROGRAM loader and the built-in examples."""
