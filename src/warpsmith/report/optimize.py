@@ -164,7 +164,9 @@ def _region(region: RegionRecord) -> Iterator[RenderableType]:
     yield text(f"{region.name} ({state}{times})", "cyan")
     lines = [region.why, region.reason]
     if region.sources:
-        lines.append("from " + ", ".join(region.sources[:3]) + (", ..." * (len(region.sources) > 3)))
+        lines.append(
+            "from " + ", ".join(region.sources[:3]) + (", ..." * (len(region.sources) > 3))
+        )
     for kernel in region.kernels:
         lines.append(f"{kernel.name} [{kernel.emitter}; {kernel.schedule}]")
         lines.append(f"  {kernel.why}" if kernel.why and kernel.why != region.why else None)

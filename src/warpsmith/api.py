@@ -1,0 +1,60 @@
+"""The public functions."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from warpsmith.measure.verify import verify
+
+if TYPE_CHECKING:
+    from warpsmith.planner.module import Optimized
+
+__all__ = ["kernel", "load", "optimize", "verify"]
+
+DEFAULT_BUDGET = 300.0
+
+
+def optimize(
+    model: Callable[..., Any],
+    inputs: Sequence[Any] | Mapping[str, Any],
+    *,
+    budget: float = DEFAULT_BUDGET,
+    progress: Callable[[str], None] | None = None,
+    plans: Sequence[str] | None = None,
+    training: bool = False,
+) -> "Optimized":
+    """Try several ways of running `model` and return the fastest that is verified.
+
+    Args:
+        model: a `torch.nn.Module` or a function. It is not altered.
+        inputs: one example call, as a tuple of arguments or a dict of keyword arguments.
+        budget: seconds for the search. A plan that is under way when they end is finished.
+        progress: receives a line of text at each step.
+        plans: names among "eager", "warpsmith", "warpsmith+inductor" and "torch.compile".
+        training: not supported yet.
+
+    Returns:
+        A module that shares the model's parameters and methods, with `report` and `save(path)`.
+
+    Raises:
+        InputError: an argument is wrong, or the model fails on the example.
+        VerificationError: no plan was verified. The error's `report` says why.
+    """
+    from warpsmith.planner import search
+
+    return search.optimize(model, inputs, budget, progress, plans, training)
+
+
+def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> "Optimized":
+    """Apply a saved plan to `model`, with no search. Kernels are compiled by the first call."""
+    from warpsmith.planner import module, saved
+
+    wrapped = module.as_module(model)
+    return module.wrap(wrapped, *saved.read(path, module.original(wrapped)))
+
+
+def kernel(text: str) -> Any:
+    """Compile index notation into a function of tensors, which it takes by name."""
+    from warpsmith.compiler.kernel import kernel
+
+    return kernel(text)
