@@ -1,10 +1,16 @@
 """Measuring the memory that a call needs, and recognising that it ran out."""
 
+import contextlib
 import gc
 import itertools
+import math
+import warnings
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
+from torch.autograd import profiler_legacy
 
 _EXHAUSTED = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
 
@@ -39,14 +45,34 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int | None:
     if device.type != "cpu" or torch.autograd._profiler_enabled():
         call()
         return None
-    # The CPU allocator keeps no statistics, but it tells the profiler of every block.
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    # The CPU allocator keeps no statistics, but it tells a profiler of every block. This is the
+    # older of PyTorch's two profilers: the newer one loads GPU libraries and writes to stderr.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        config = profiler_legacy.profile(profile_memory=True).config()
+    torch.autograd._enable_profiler_legacy(config)
+    try:
         call()
-    assert profile.kineto_results is not None
-    blocks = [
-        event
-        for event in profile.kineto_results.events()
-        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
-    ]
-    blocks.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in blocks), initial=0))
+    finally:
+        threads: Any = torch.autograd._disable_profiler_legacy()
+    events = list(itertools.chain(*threads))
+    blocks = [event for event in events if event.kind() == "memory_alloc"]
+    blocks.sort(key=events[0].cpu_elapsed_us)
+    return max(itertools.accumulate((block.cpu_memory_usage() for block in blocks), initial=0))
+
+
+def available_bytes(device: torch.device) -> float:
+    """How much more could be allocated now; infinite if that is unknown."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    limits = [math.inf]
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        limits.append(1024 * int(_read("/proc/meminfo").split("MemAvailable:")[1].split()[0]))
+    with contextlib.suppress(OSError, IndexError, ValueError):  # a container's own limit
+        used = int(_read("/sys/fs/cgroup/memory.stat").split("anon ")[1].split()[0])
+        limits.append(int(_read("/sys/fs/cgroup/memory.max")) - used)
+    return min(limits)
+
+
+def _read(path: str) -> str:
+    return Path(path).read_text()

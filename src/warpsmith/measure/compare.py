@@ -1,0 +1,244 @@
+"""The one comparator: is a candidate as close to the truth as eager PyTorch is?
+
+It agrees if its error, in norm and in the tail, is at most twice eager's plus a few roundings.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+_TAIL_SLACK = 4  # the worst of many elements is several times the typical one
+_MASK_VALUE = -9e3  # -1e4, as bfloat16 rounds it, is the mildest value in use for "masked"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Truthy where the candidate agrees. The errors are those of the output nearest its limit."""
+
+    ok: bool
+    reason: str
+    error: float = math.inf  # relative, in norm; for integers, the fraction that is wrong
+    eager_error: float = 0.0
+    truth: str = ""  # what the errors were measured against, such as "float64"
+    draws: int = 0  # sets of inputs tried, the example included
+    notes: tuple[str, ...] = ()  # whatever made the check weaker than usual
+    out_of_memory: bool = False
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "; ".join((self.reason, *self.notes))
+
+
+def compare(
+    truth: torch.Tensor,
+    eager: torch.Tensor,
+    candidate: torch.Tensor,
+    *,
+    narrowest: torch.dtype | None = None,
+    name: str = "the result",
+) -> Verdict:
+    """Judge one tensor. Give `narrowest` if the program used a narrower dtype than its result's.
+
+    For results of a few elements, stack several draws: one draw is too noisy to judge.
+    """
+    if reason := mismatch(eager, candidate) or mismatch(eager, truth, values_only=True):
+        return Verdict(False, f"{name} {reason}")
+    pool = Pool(name, slack(eager.dtype, narrowest or eager.dtype))
+    pool.add(truth, eager, candidate)
+    return pool.verdict()
+
+
+def mismatch(eager: torch.Tensor, other: torch.Tensor, *, values_only: bool = False) -> str:
+    """How two tensors differ in anything but their values; empty if they do not."""
+    if other.shape != eager.shape:
+        return f"has shape {tuple(other.shape)} where eager gives {tuple(eager.shape)}"
+    if not values_only and other.dtype != eager.dtype:
+        return f"has dtype {other.dtype} where eager gives {eager.dtype}"
+    if not values_only and other.device != eager.device:
+        return f"is on {other.device} where eager's is on {eager.device}"
+    return ""
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def slack(*dtypes: torch.dtype) -> float:
+    """A few roundings of the narrowest of these dtypes, as a relative error.
+
+    Two for 16 bits, where sums run wider. Eight for float32, where the order of a sum shows.
+    Many for float64, where eager is its own truth and its error cannot be seen.
+    """
+    eps = max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0)
+    return eps if eps > 1e-4 else max(4 * eps, 1e-12)
+
+
+def mask_level(values: torch.Tensor) -> float:
+    """The level below which entries stand for "masked": far under the rest, with nothing between.
+
+    Minus infinity if there are none. Such entries would swamp any measure of magnitude.
+    """
+    low = min((_finite(part).min().item() for (part,) in chunks(values)), default=0.0)
+    if low > _MASK_VALUE:
+        return -math.inf
+    ordinary = False
+    for (part,) in chunks(values):
+        part = _finite(part)
+        if ((part > low / 4) & (part.abs() > -low / 50)).any():
+            return -math.inf
+        ordinary = ordinary or bool((part > low / 4).any())
+    return low / 4 if ordinary else -math.inf
+
+
+def chunks(*tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
+    """Matching views of tensors of one shape, each small enough to convert to float64."""
+    first = tensors[0]
+    if first.numel() > (2**20 if first.is_cpu else 2**25):
+        axis = max((a for a in range(first.ndim) if first.shape[a] > 1), key=first.stride)
+        for halves in zip(*(tensor.tensor_split(2, axis) for tensor in tensors)):
+            yield from chunks(*halves)
+    elif first.numel():
+        yield tensors
+
+
+@dataclass
+class _Side:
+    """The errors of eager, or of the candidate, on one draw."""
+
+    squares: float = 0.0
+    tail: float = 0.0  # the largest error, relative to its element or to a typical one
+    wrong: int = 0  # integers that differ; misplaced NaN and infinities
+
+
+@dataclass
+class _Draw:
+    count: int
+    typical: float = 1.0  # the truth's root mean square
+    eager: _Side = field(default_factory=_Side)
+    candidate: _Side = field(default_factory=_Side)
+
+
+@dataclass
+class Pool:
+    """The errors of one output over draws of one scale."""
+
+    name: str
+    slack: float
+    exact: bool = False
+    draws: list[_Draw] = field(default_factory=list)
+
+    def add(
+        self, truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor, strict: bool = True
+    ) -> None:
+        """Unless `strict`, the candidate may misplace as many NaN and infinities as eager does."""
+        self.exact = not is_inexact(eager.dtype)
+        parts = [_real(tensor).to(eager.device) for tensor in (truth, eager, candidate)]
+        draw = _count(*parts) if self.exact else _measure(*parts)
+        if strict and not self.exact:
+            draw.eager.wrong = 0
+        self.draws.append(draw)
+
+    @property
+    def count(self) -> int:
+        return sum(draw.count for draw in self.draws)
+
+    def errors(self, side: str) -> tuple[float, float, int]:
+        """Pooled for "eager" or "candidate": the norm, the tail, and how many are plain wrong."""
+        pairs = [(draw, getattr(draw, side)) for draw in self.draws if draw.count]
+        wrong = sum(errors.wrong for _, errors in pairs)
+        if self.exact or not pairs:
+            return wrong / max(self.count, 1), 0.0, wrong
+        typical = math.sqrt(sum(draw.typical**2 * draw.count for draw, _ in pairs) / self.count)
+        norm = math.sqrt(sum(errors.squares for _, errors in pairs) / self.count) / typical
+        # A draw whose result happens to lie near zero must not dominate.
+        tails = [errors.tail * min(1.0, draw.typical / typical) for draw, errors in pairs]
+        return norm, math.hypot(*tails) / math.sqrt(len(tails)), wrong
+
+    def assess(self) -> tuple[float, str]:
+        """The candidate's error as a multiple of its limit, and the same in words."""
+        norm, tail, wrong = self.errors("candidate")
+        eager_norm, eager_tail, eager_wrong = self.errors("eager")
+        if self.exact:
+            words = f"is wrong in {wrong} of {self.count} places, and eager in {eager_wrong}"
+            return wrong / max(2 * eager_wrong, 0.5), words
+        if wrong > eager_wrong:
+            return math.inf, f"differs from eager in {wrong} places of NaN or infinity"
+        by_norm = _against("an error", norm, eager_norm, self.slack)
+        by_tail = _against("a worst element's error", tail, eager_tail, _TAIL_SLACK * self.slack)
+        return by_norm if by_norm[0] > 1 or by_tail[0] <= 1 else by_tail
+
+    def verdict(self) -> Verdict:
+        excess, words = self.assess()
+        error, eager_error = self.errors("candidate")[0], self.errors("eager")[0]
+        return Verdict(excess <= 1, f"{self.name} {words}", error, eager_error)
+
+
+def _against(what: str, error: float, eager: float, allowance: float) -> tuple[float, str]:
+    limit = 2 * eager + allowance
+    words = f"has {what} of {error:.2e}, where eager's is {eager:.2e} and the limit {limit:.2e}"
+    return error / limit, words
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _finite(part: torch.Tensor) -> torch.Tensor:
+    return (part if part.element_size() > 1 else part.float()).nan_to_num(0.0, 0.0, 0.0)
+
+
+def _count(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) -> _Draw:
+    draw = _Draw(eager.numel())
+    for true, given, got in chunks(truth, eager, candidate):
+        draw.eager.wrong += int((given != true).sum())
+        draw.candidate.wrong += int((got != true).sum())
+    return draw
+
+
+def _measure(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) -> _Draw:
+    info = torch.finfo(eager.dtype)
+    # The truth's masks hold its own dtype's minimum. There, and past overflow, eager stands in.
+    largest = min(info.max, 1e30)
+    level = mask_level(eager)
+    squares, count = 0.0, 0
+    for true, given in chunks(truth, eager):
+        counted = (true.abs() <= largest) & ~(given.float() < level)
+        squares += _norm(torch.where(counted, true, 0.0)) ** 2
+        count += int(counted.sum())
+    # Results near underflow have no relative accuracy, and a GPU may flush them to zero.
+    floor = info.tiny if info.tiny > 1e-10 else max(info.tiny / info.eps, 1e-150)
+    draw = _Draw(max(count, min(eager.numel(), 1)), max(math.sqrt(squares / max(count, 1)), floor))
+
+    for parts in chunks(truth, eager, candidate):
+        true, given, got = (part.double() for part in parts)
+        sizes = torch.stack([part.abs().max() for part in (true, given, got)])
+        ordinary = level == -math.inf and bool((sizes <= largest).all())
+        if not ordinary:
+            kinds = [_kind(part) for part in (true.to(eager.dtype).double(), given, got)]
+            draw.eager.wrong += int((kinds[1] != kinds[0]).sum())
+            draw.candidate.wrong += int(((kinds[2] != kinds[0]) & (kinds[2] != kinds[1])).sum())
+            true = torch.where(true.abs() <= largest, true, given)
+        size = true.abs().clamp_(min=draw.typical)
+        for side, values in ((draw.eager, given), (draw.candidate, got)):
+            error = (values - true).abs_()
+            if ordinary:
+                side.squares += _norm(error) ** 2
+                side.tail = max(side.tail, error.div_(size).max().item())
+            else:
+                side.squares += _norm(_finite(error) * ((true >= level) & (size <= largest))) ** 2
+                side.tail = max(side.tail, _finite(error / size).max().item())
+    return draw
+
+
+def _norm(values: torch.Tensor) -> float:
+    return min(torch.linalg.vector_norm(values.double()).item(), 1e150)
+
+
+def _kind(values: torch.Tensor) -> torch.Tensor:
+    """0 for a finite value, 1 for NaN, 2 and 3 for the infinities."""
+    return torch.where(values.isfinite(), 0.0, values).nan_to_num_(1.0, 2.0, 3.0)

@@ -1,0 +1,223 @@
+"""The reference side of a verification: eager's outcome, and the best truth to be had."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError, Unsupported
+from warpsmith.measure import memory, state, trees
+from warpsmith.measure.compare import Pool, mismatch, slack
+from warpsmith.measure.outcome import Outcome, observe
+from warpsmith.measure.slices import Slicing, find_slicing
+from warpsmith.measure.widen import FLOATS, Widened
+
+GROSS = 0.25  # an eager result this far from the truth holds little but noise
+_FLOAT64_ELEMENTS = 2**22  # past this, a 16-bit program gets a float32 truth
+_WITHOUT_TRUTH = 8  # times the usual slack, since eager's own error is then unknown
+
+
+@dataclass
+class Baseline:
+    inputs: trees.Arguments
+    seed: int
+    eager: Outcome
+    truth: Outcome
+
+    @property
+    def nbytes(self) -> int:
+        held = [
+            *trees.tensors(self.inputs, "").values(),
+            *self.eager.values.values(),
+            *self.truth.values.values(),
+            *(choice.values for choice in self.truth.choices.values()),
+        ]
+        return sum(tensor.numel() * tensor.element_size() for tensor in held)
+
+
+class Reference:
+    """Settles on the example how the truth is computed, and then computes it for any inputs."""
+
+    def __init__(
+        self, program: Callable[..., Any], example: trees.Arguments, memory_limit: int | None
+    ) -> None:
+        # A compiled program is never the reference.
+        program = getattr(program, "_orig_mod", program)
+        self.program = getattr(program, "_torchdynamo_orig_callable", program)
+        self.example, self.memory_limit = example, memory_limit
+        given = [*trees.tensors(example, "").values(), *self.find_state().values()]
+        self.elements = sum(tensor.numel() for tensor in given)
+        self.device = next((t.device for t in given if not t.is_cpu), torch.device("cpu"))
+        # A scalar, such as a float that Dynamo wrapped, does not set the working precision.
+        shaped = [tensor for tensor in given if tensor.ndim] or given
+        self.working = frozenset(tensor.dtype for tensor in shaped if tensor.dtype in FLOATS)
+        narrowest = min((dtype.itemsize for dtype in self.working), default=4)
+        self.kept = frozenset(dtype for dtype in FLOATS if dtype.itemsize < narrowest)
+        self.involved = set(self.working) | _allowed_dtypes(self.device)
+        self.wide: torch.dtype | None = None  # None: eager stands in for the truth
+        self.slicing: Slicing | None = None
+        self.eager_fits = True
+        self.needs_probabilities = False
+        self.notes: list[str] = []
+        self._casts: set[torch.dtype] = set()
+        self._settled = False
+
+    @property
+    def description(self) -> str:
+        name = str(self.wide).removeprefix("torch.") if self.wide else "eager"
+        return f"{name} in slices" if self.wide and self.slicing else name
+
+    def slack(self, *dtypes: torch.dtype) -> float:
+        usual = slack(*self.involved, *dtypes)
+        return usual if self.wide else _WITHOUT_TRUTH * usual
+
+    def find_state(self) -> dict[str, torch.Tensor]:
+        return state.owned_tensors(self.program)
+
+    def baseline(self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot) -> Baseline:
+        eager = self._eager(inputs, seed, snapshot)
+        return Baseline(inputs, seed, eager, self._truth(inputs, seed, snapshot, eager))
+
+    def example_baseline(self, seed: int, snapshot: state.Snapshot) -> Baseline:
+        if self._settled:
+            return self.baseline(self.example, seed, snapshot)
+        baseline = self._settle(seed, snapshot)
+        self._settled = True
+        return baseline
+
+    def _settle(self, seed: int, snapshot: state.Snapshot) -> Baseline:
+        """The example's baseline, by the first of float64, float32, slices and eager that works."""
+        eager, peak = self._first_eager(seed, snapshot)
+        narrowest = min((dtype.itemsize for dtype in self.working), default=4)
+        widths = [torch.float64, torch.float32] if narrowest == 2 else [torch.float64]
+        if self.elements > _FLOAT64_ELEMENTS:
+            widths = widths[-1:]
+        room = self.memory_limit or 0.8 * memory.available_bytes(self.device)
+        failure = ""
+        ways = [(wide, 1) for wide in widths] + [(widths[-1], n) for n in (2, 4, 16, 64, 256)]
+        for self.wide, pieces in ways if self.eager_fits else [(widths[-1], 0)]:
+            assert self.wide is not None
+            # A CPU does not refuse an allocation that is too large; the process is killed later.
+            if peak * self.wide.itemsize / narrowest > room * pieces > 0:
+                failure = "it does not fit in memory"
+                continue
+            if pieces > 1 and not self._slice(pieces, seed, snapshot):
+                break
+            try:
+                truth = self._first_truth(seed, snapshot, eager)
+                return Baseline(self.example, seed, eager, truth)
+            except Exception as error:
+                fits = not memory.is_out_of_memory(error)
+                failure = summary(error) if fits else "it does not fit in memory"
+            memory.release()
+            if fits and self.wide == widths[-1]:
+                break
+        self.wide = None
+        self.notes.append(f"judged against eager alone, as no wider run was possible: {failure}")
+        return Baseline(self.example, seed, eager, eager)
+
+    def _first_eager(self, seed: int, snapshot: state.Snapshot) -> tuple[Outcome, int]:
+        outcomes: list[Outcome] = []
+        try:
+            peak = memory.peak_bytes(
+                lambda: outcomes.append(self._eager(self.example, seed, snapshot)), self.device
+            )
+            return outcomes[0], peak or 0
+        except Exception as error:
+            if not memory.is_out_of_memory(error):
+                raise InputError(f"the reference fails on its inputs: {summary(error)}") from error
+        memory.release()
+        # The finest cut comes first: nothing tells how far from fitting the program is.
+        if not any(self._slice(pieces, seed, snapshot) for pieces in (256, 64, 16, 4)):
+            raise torch.OutOfMemoryError("the reference runs out of memory and cannot be sliced")
+        self.eager_fits = False
+        return self._eager(self.example, seed, snapshot), 0
+
+    def _slice(self, pieces: int, seed: int, snapshot: state.Snapshot) -> bool:
+        self.slicing = find_slicing(
+            lambda inputs: observe(self.program, inputs, seed, snapshot, self.find_state),
+            self.example,
+            pieces,
+            slack(*self.involved),
+        )
+        return self.slicing is not None
+
+    def _first_truth(self, seed: int, snapshot: state.Snapshot, eager: Outcome) -> Outcome:
+        truth = self._truth(self.example, seed, snapshot, eager)
+        distance = _distance(truth, eager)
+        halves = {dtype for dtype in self._casts if dtype.itemsize == 2} - self.kept
+        if distance > GROSS and halves:
+            # The result may be made of rounding, as in x - x.bfloat16().float().
+            usual, self.kept = self.kept, self.kept | halves
+            rounded = self._truth(self.example, seed, snapshot, eager)
+            if (closer := _distance(rounded, eager)) < distance / 4:
+                truth, distance = rounded, closer
+            else:
+                self.kept = usual
+        if eager.random and distance > _WITHOUT_TRUTH * self.slack():
+            raise Unsupported("it draws other random numbers in a wider dtype")
+        if distance > GROSS:
+            self.notes.append(f"eager itself is off by {distance:.0%}, so the check is weak")
+        return truth
+
+    def _eager(self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot) -> Outcome:
+        def run(part: trees.Arguments) -> Outcome:
+            return observe(self.program, part, seed, snapshot, self.find_state)
+
+        return run(inputs) if self.eager_fits or not self.slicing else self.slicing.run(run, inputs)
+
+    def _truth(
+        self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot, eager: Outcome
+    ) -> Outcome:
+        if (wide := self.wide) is None:
+            return eager
+        # Slices exist to let go of large operands, so there indices are compared as integers.
+        integers = [t for t in eager.outputs.values() if not t.is_floating_point()]
+        sizes = set() if self.slicing else {tensor.numel() for tensor in integers}
+
+        def run(part: trees.Arguments) -> Outcome:
+            mode = Widened(wide, self.working, self.kept, sizes)
+            outcome = observe(
+                self.program, part, seed, snapshot, self.find_state, mode, eager.written
+            )
+            self._casts |= mode.casts
+            self.involved |= mode.casts
+            self.needs_probabilities |= mode.needs_probabilities
+            return outcome
+
+        truth = self.slicing.run(run, inputs) if self.slicing else run(inputs)
+        # A shape that depends on the data, as that of nonzero does, can differ by rounding.
+        unmatched = {
+            path: tensor
+            for path, tensor in eager.values.items()
+            if path not in truth.values or mismatch(tensor, truth.values[path], values_only=True)
+        }
+        return dataclasses.replace(truth, written=truth.written | unmatched)
+
+
+def summary(error: Exception) -> str:
+    first = str(error).strip().partition("\n")[0][:300]
+    return first if isinstance(error, Unsupported) else f"{type(error).__name__}: {first}"
+
+
+def _distance(truth: Outcome, eager: Outcome) -> float:
+    """Eager's largest error in norm."""
+    worst = 0.0
+    for path, tensor in eager.values.items():
+        if path not in truth.choices:
+            pool = Pool(path, 0.0)
+            pool.add(truth.values[path], tensor, tensor)
+            worst = max(worst, pool.errors("eager")[0])
+    return worst
+
+
+def _allowed_dtypes(device: torch.device) -> set[torch.dtype]:
+    """The narrower arithmetic that the caller's settings permit."""
+    allowed = set()
+    if device.type in ("cpu", "cuda") and torch.is_autocast_enabled(device.type):
+        allowed.add(torch.get_autocast_dtype(device.type))
+    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        allowed.add(torch.float16)  # as many digits as TF32
+    return allowed
