@@ -4,11 +4,14 @@ It agrees if its error, in norm and in the tail, is at most twice eager's plus a
 """
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+MOST_DRAWS = 24
+_FEW = 30  # elements that make up an error
 _TAIL_SLACK = 4  # the worst of many elements is several times the typical one
 _MASK_VALUE = -9e3  # -1e4, as bfloat16 rounds it, is the mildest value in use for "masked"
 
@@ -67,14 +70,15 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-def slack(*dtypes: torch.dtype) -> float:
+def slack(*dtypes: torch.dtype, scale: float = 1.0) -> float:
     """A few roundings of the narrowest of these dtypes, as a relative error.
 
-    Two for 16 bits, where sums run wider. Eight for float32, where the order of a sum shows.
+    Two for 16 bits, where the arithmetic in between runs wider. Sixteen for float32, where the
+    order of a sum shows, and more on large inputs, where exp magnifies its argument's rounding.
     Many for float64, where eager is its own truth and its error cannot be seen.
     """
     eps = max((torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype)), default=0.0)
-    return eps if eps > 1e-4 else max(4 * eps, 1e-12)
+    return eps if eps > 1e-4 else max(8 * eps, 1e-12) * max(1.0, scale / 2)
 
 
 def mask_level(values: torch.Tensor) -> float:
@@ -111,6 +115,7 @@ class _Side:
 
     squares: float = 0.0
     tail: float = 0.0  # the largest error, relative to its element or to a typical one
+    largest: float = 0.0  # the largest absolute error
     wrong: int = 0  # integers that differ; misplaced NaN and infinities
 
 
@@ -146,6 +151,14 @@ class Pool:
     def count(self) -> int:
         return sum(draw.count for draw in self.draws)
 
+    @property
+    def noisy(self) -> bool:
+        """Whether the candidate's error rests on a few elements, and so varies much by chance."""
+        sides = [draw.candidate for draw in self.draws]
+        if self.exact:
+            return sum(side.wrong for side in sides) < _FEW * len(sides)
+        return sum(side.squares for side in sides) < _FEW * sum(side.largest**2 for side in sides)
+
     def errors(self, side: str) -> tuple[float, float, int]:
         """Pooled for "eager" or "candidate": the norm, the tail, and how many are plain wrong."""
         pairs = [(draw, getattr(draw, side)) for draw in self.draws if draw.count]
@@ -167,9 +180,18 @@ class Pool:
             return wrong / max(2 * eager_wrong, 0.5), words
         if wrong > eager_wrong:
             return math.inf, f"differs from eager in {wrong} places of NaN or infinity"
+        if len(self.draws) >= MOST_DRAWS and self._erratic():
+            singles = [Pool(self.name, self.slack, draws=[draw]).assess() for draw in self.draws]
+            return sorted(singles)[len(singles) // 2]
         by_norm = _against("an error", norm, eager_norm, self.slack)
         by_tail = _against("a worst element's error", tail, eager_tail, _TAIL_SLACK * self.slack)
         return by_norm if by_norm[0] > 1 or by_tail[0] <= 1 else by_tail
+
+    def _erratic(self) -> bool:
+        """Near a pole eager's own error leaps from draw to draw. One draw then decides any pooled
+        figure, and only the median draw says which side is better."""
+        tails = [draw.eager.tail for draw in self.draws]
+        return max(tails) > 4 * max(statistics.median(tails), self.slack)
 
     def verdict(self) -> Verdict:
         excess, words = self.assess()
@@ -188,8 +210,13 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _computable(part: torch.Tensor) -> torch.Tensor:
+    """PyTorch has little arithmetic on 8-bit floats."""
+    return part if part.element_size() > 1 else part.float()
+
+
 def _finite(part: torch.Tensor) -> torch.Tensor:
-    return (part if part.element_size() > 1 else part.float()).nan_to_num(0.0, 0.0, 0.0)
+    return _computable(part).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _count(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) -> _Draw:
@@ -207,6 +234,7 @@ def _measure(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) 
     level = mask_level(eager)
     squares, count = 0.0, 0
     for true, given in chunks(truth, eager):
+        true = _computable(true)
         counted = (true.abs() <= largest) & ~(given.float() < level)
         squares += _norm(torch.where(counted, true, 0.0)) ** 2
         count += int(counted.sum())
@@ -226,12 +254,13 @@ def _measure(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) 
         size = true.abs().clamp_(min=draw.typical)
         for side, values in ((draw.eager, given), (draw.candidate, got)):
             error = (values - true).abs_()
-            if ordinary:
-                side.squares += _norm(error) ** 2
-                side.tail = max(side.tail, error.div_(size).max().item())
-            else:
-                side.squares += _norm(_finite(error) * ((true >= level) & (size <= largest))) ** 2
-                side.tail = max(side.tail, _finite(error / size).max().item())
+            relative = error / size
+            if not ordinary:
+                relative = _finite(relative)
+                error = _finite(error) * ((true >= level) & (size <= largest))
+            side.squares += _norm(error) ** 2
+            side.largest = max(side.largest, min(error.max().item(), 1e150))
+            side.tail = max(side.tail, relative.max().item())
     return draw
 
 

@@ -53,7 +53,7 @@ def observe(
     state.seed_all(seed)
     generators = state.random_state()
     try:
-        with mode.active() if mode else contextlib.nullcontext():
+        with mode.active(arguments) if mode else contextlib.nullcontext():
             result = trees.call(program, arguments)
         outcome = Outcome(random=state.random_state() != generators)
         for path, node in trees.walk(result, "output"):

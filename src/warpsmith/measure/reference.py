@@ -59,7 +59,7 @@ class Reference:
         self.wide: torch.dtype | None = None  # None: eager stands in for the truth
         self.slicing: Slicing | None = None
         self.eager_fits = True
-        self.needs_probabilities = False
+        self.restricts_inputs = False
         self.notes: list[str] = []
         self._casts: set[torch.dtype] = set()
         self._settled = False
@@ -69,8 +69,8 @@ class Reference:
         name = str(self.wide).removeprefix("torch.") if self.wide else "eager"
         return f"{name} in slices" if self.wide and self.slicing else name
 
-    def slack(self, *dtypes: torch.dtype) -> float:
-        usual = slack(*self.involved, *dtypes)
+    def slack(self, *dtypes: torch.dtype, scale: float = 1.0) -> float:
+        usual = slack(*self.involved, *dtypes, scale=scale)
         return usual if self.wide else _WITHOUT_TRUTH * usual
 
     def find_state(self) -> dict[str, torch.Tensor]:
@@ -184,7 +184,7 @@ class Reference:
             )
             self._casts |= mode.casts
             self.involved |= mode.casts
-            self.needs_probabilities |= mode.needs_probabilities
+            self.restricts_inputs |= mode.restricts_inputs
             return outcome
 
         truth = self.slicing.run(run, inputs) if self.slicing else run(inputs)

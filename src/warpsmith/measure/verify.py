@@ -9,7 +9,7 @@ import torch
 
 from warpsmith.base.errors import InputError
 from warpsmith.measure import memory, state, trees
-from warpsmith.measure.compare import Pool, Verdict
+from warpsmith.measure.compare import MOST_DRAWS, Pool, Verdict
 from warpsmith.measure.draws import Draws
 from warpsmith.measure.outcome import Outcome, difference, observe
 from warpsmith.measure.reference import GROSS, Baseline, Reference, summary
@@ -20,7 +20,6 @@ __all__ = ["SCALES", "Verdict", "Verifier", "verify"]
 SCALES = (0.25, 1.0, 8.0)
 _LARGE = 2**20  # elements, past which a program gets one draw a scale
 _KEPT_BYTES = 2**31  # of baselines, for the next candidate
-_FEW = 4096  # an error measured on fewer elements is noisy
 
 Scale = float | None  # None stands for each input's own magnitude
 
@@ -117,7 +116,7 @@ class Verifier:
         seed = (self.seed * 1_000_003 + self.scales.index(scale) * 1009 + index + 1) % 2**63
         if scale is None and (index == 0 or not self.draws):
             baseline = self.reference.example_baseline(seed, snapshot)
-            self._shuffle |= self.reference.needs_probabilities and self.draws > 0
+            self._shuffle |= self.reference.restricts_inputs and self.draws > 0
         else:
             baseline = self._redrawn(scale, seed, snapshot)
         if keep and sum(b.nbytes for b in (baseline, *self._baselines.values())) < _KEPT_BYTES:
@@ -192,10 +191,11 @@ class _Trial:
         failing = [pool for pool in _telling(pools, scale) if pool.assess()[0] > 1]
         if not failing or not self.verifier.draws:
             return False
+        # The more draws there have been, the smaller the excess that chance can explain.
         return all(
-            done < 24 and pool.assess()[0] < 1000 / done**1.5
-            if pool.count < _FEW * done
-            else done < 6 and pool.assess()[0] < 4
+            done < MOST_DRAWS and pool.assess()[0] < 1000 / done**1.5
+            if pool.noisy
+            else done < 6 and pool.assess()[0] < 2
             for pool in failing
         )
 
@@ -210,10 +210,10 @@ class _Trial:
             got = self._call(baseline)
             if reason := difference(baseline.eager, got) or self._reused(baseline.eager, got):
                 raise _Rejected(reason + (f", on inputs{where}" if where else ""))
-            for path in baseline.eager.values:
+            for path, tensor in baseline.eager.values.items():
                 truth, eager, candidate = _comparable(path, baseline, got)
                 if path not in pools:
-                    slack = self.verifier.reference.slack(baseline.eager.values[path].dtype)
+                    slack = self.verifier.reference.slack(tensor.dtype, scale=scale or 1.0)
                     label = (
                         f"the value chosen by {path}" if path in baseline.truth.choices else path
                     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
@@ -67,7 +68,9 @@ class Widened(TorchFunctionMode):
         self.casts: set[torch.dtype] = set()  # the narrow dtypes that the program cast to
         self.choices: list[Choice] = []
         self._choice_sizes = choice_sizes
-        self.needs_probabilities = False
+        # Whether other float inputs could be fatal: as probabilities, or turned into indices.
+        self.restricts_inputs = False
+        self._from_inputs = WeakIdKeyDictionary()
         self._dtypes = {dtype: wide for dtype in FLOATS if dtype.itemsize < wide.itemsize}
         if wide == torch.float64:
             self._dtypes[torch.complex64] = torch.complex128
@@ -76,7 +79,9 @@ class Widened(TorchFunctionMode):
         self._twins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, inputs: trees.Arguments) -> Iterator[None]:
+        floats = (t for t in trees.tensors(inputs, "").values() if t.is_floating_point())
+        self._from_inputs.update((tensor, True) for tensor in floats)
         default = torch.get_default_dtype()
         torch.set_default_dtype(self._dtypes.get(default, default))
         try:
@@ -130,7 +135,6 @@ class Widened(TorchFunctionMode):
         named = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
         if name == "view" and named and {args[0].dtype, named[0]} & {self.wide, *self._dtypes}:
             raise Unsupported("it reinterprets the bits of floats")
-        self.needs_probabilities |= name in _NEED_PROBABILITIES
         target = _NAMED_CASTS.get(name, named[0] if name in _CASTS and named else None)
         if name in _NAMED_CASTS:
             func = functools.partial(torch.Tensor.to, dtype=self._widen(target))
@@ -140,12 +144,23 @@ class Widened(TorchFunctionMode):
         with torch._C._DisableAutocast():
             result = func(*wide_args, **wide_kwargs)
         if target in self._dtypes and isinstance(args[0], torch.Tensor):
-            return self._finish_cast(args[0], wide_args[0], result, target)
+            result = self._finish_cast(args[0], wide_args[0], result, target)
+        self._follow(name, (*args, *kwargs.values()), result)
         if name in _CHOICES and self._choice_sizes and wide_args:
             choice = _choice(name, wide_args, wide_kwargs, result)
             if choice and choice.indices.numel() in self._choice_sizes:
                 self.choices.append(choice)
         return result
+
+    def _follow(self, name: str, operands: tuple[Any, ...], result: Any) -> None:
+        if not any(tensor in self._from_inputs for tensor in _tensors_in(operands)):
+            return
+        self.restricts_inputs |= name in _NEED_PROBABILITIES
+        for tensor in _tensors_in(result):
+            if tensor.is_floating_point():
+                self._from_inputs[tensor] = True
+            elif tensor.dtype in (torch.int32, torch.int64) and name in (*_CASTS, "long", "int"):
+                self.restricts_inputs = True
 
     def _finish_cast(
         self, given: torch.Tensor, source: torch.Tensor, result: torch.Tensor, target: torch.dtype
@@ -156,6 +171,14 @@ class Widened(TorchFunctionMode):
         # Where eager's cast made a copy, the program may go on to write to it.
         copied = given.dtype != target if given is not source else self.working != {target}
         return result.clone() if copied and result is source else result
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _tensors_in(item)
 
 
 def _choice(name: str, args: Any, kwargs: Mapping[str, Any], result: Any) -> Choice | None:
