@@ -1,0 +1,1 @@
+"""`optimize`: build plans, verify them, time them, choose."""

@@ -1,0 +1,75 @@
+"""Verifying a plan: as a whole, and each fused region alone.
+
+A whole model can hide a wrong region. Random weights keep attention scores so small that a soft
+cap changes nothing, and a 16-bit residual stream rounds a missing bias away.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError
+from warpsmith.compiler.backend import Region, watch_regions
+from warpsmith.measure import trees
+from warpsmith.measure.draws import Draws
+from warpsmith.measure.verify import SCALES, Verdict, Verifier, verify
+from warpsmith.planner.example import Example
+
+RegionCall = tuple[Region, tuple[Any, ...]]
+
+# In eager calls: four draws, each run by eager, in wider floats, and by the candidate.
+_FULL_CHECK = 16
+
+
+@contextlib.contextmanager
+def recorded_regions() -> Iterator[list[RegionCall]]:
+    """Collect one call of each distinct region at each of its shapes."""
+    calls: list[RegionCall] = []
+    seen: set[Hashable] = set()
+
+    def record(region: Region, args: tuple[Any, ...]) -> None:
+        key = (region.name, *map(_signature, args))
+        if key not in seen:
+            seen.add(key)
+            calls.append((region, trees.cloned(tuple(args))))  # their memory may be reused
+
+    with watch_regions(record):
+        yield calls
+
+
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    return value
+
+
+class Checks:
+    """A short budget makes fewer draws, first for the whole and then for regions; never none."""
+
+    def __init__(self, example: Example, budget: float) -> None:
+        seconds = example.eager_seconds
+        if seconds is None:
+            seconds = math.inf if example.device.type == "cpu" else 0.0
+        self._full_regions = _FULL_CHECK * seconds <= budget / 2
+        full_whole = _FULL_CHECK * seconds <= budget / 4
+        self._verifier = Verifier(example.program, example.inputs, draws=None if full_whole else 0)
+        self.notes: list[str] = []
+        if not full_whole:
+            regions = "" if self._full_regions else ", and each region on one draw of large values"
+            self.notes.append(
+                f"To fit the budget, whole plans were verified on the example alone{regions}."
+            )
+
+    def whole(self, candidate: Callable[..., Any]) -> Verdict:
+        return self._verifier.check(candidate)
+
+    def region(self, region: Region, args: tuple[Any, ...]) -> Verdict:
+        if self._full_regions:
+            return verify(region.reference, region, args)
+        # The check of the whole covers the real values; a cap only shows on large ones.
+        with contextlib.suppress(InputError):  # the operations accept only some values
+            return verify(region.reference, region, Draws(args).draw(max(SCALES), 0), draws=0)
+        return verify(region.reference, region, args, draws=0)

@@ -1,0 +1,136 @@
+"""Calling a function through Dynamo: the planner's only use of PyTorch's private interfaces.
+
+Dynamo keeps compiled code on the code object of the frame that it traced, so each `Compiled` enters
+through a code object of its own. Where one graph covers that frame, Dynamo's guards and rewritten
+bytecode are called directly. That skips the frame hook and its wrappers, but no check: the guards
+know every global, attribute and hook that the trace read, and the bytecode replays side effects.
+"""
+
+import builtins
+import inspect
+import itertools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C import _len_torch_dispatch_stack
+from torch._dynamo import config, eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
+
+GraphCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+
+# By default Dynamo misses a hook added later, `model.half()`, and a function's changed defaults.
+_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "record_runtime_overhead": False,
+    "suppress_errors": False,  # or a plan that failed to compile would pass for eager
+}
+# `generate` alone needs several: a prompt and a step, each at a fixed size and then at any size.
+_RECOMPILES = 32
+_CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+_serial = itertools.count()
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """What `torch.compile` does with a graph by default."""
+    return torch._dynamo.lookup_backend("inductor")(graph, inputs)  # type: ignore[arg-type]
+
+
+def _enter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+class Compiled:
+    """`torch.compile` with a cache of its own, called as `compiled(function, args, kwargs)`."""
+
+    # Before PyTorch could isolate them, the frames below a graph break share one limit among all
+    # their compilers. Each `Compiled` that reaches such frames therefore widens it for all.
+    _sharers = 0
+
+    def __init__(self, compiler: GraphCompiler) -> None:
+        self.graphs = 0
+        self._compiler: GraphCompiler | None = compiler
+        self._called = self._shares = False
+        self._guards: Any = None
+        self._direct: Callable[..., Any] = _enter
+        self._limit = 0
+        self._configure: Callable[[], Callable[[], None]]
+        # Dynamo also remembers by this name which sizes have varied.
+        name = f"warpsmith_entry_{next(_serial)}"
+        code = _enter.__code__.replace(co_name=name, co_qualname=name)
+        self._entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
+        options: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
+        self._traced = torch.compile(self._entry, backend=self._compile, **options)
+
+    def __call__(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        # Whoever watches every module or every operation must see them all. No guard covers the
+        # hooks, and a frame that Dynamo first meets under a dispatch mode is never compiled.
+        if _global_forward_hooks or _global_forward_pre_hooks or _len_torch_dispatch_stack():
+            return function(*args, **kwargs)
+        guards = self._guards
+        if (
+            guards is not None
+            and guards.cache_entry is not None  # cleared by a reset, or when a guarded object dies
+            and eval_frame._stance.stance == "default"
+            and guards.root.check({"function": function, "args": args, "kwargs": kwargs})
+        ):
+            return self._direct(function, args, kwargs)
+        restore = self._apply_settings()
+        first, self._called = not self._called, True
+        try:
+            result = self._traced(function, args, kwargs)
+        finally:
+            restore()
+        if first:
+            self._pin()
+        return result
+
+    @property
+    def direct(self) -> bool:
+        return self._guards is not None
+
+    def _pin(self) -> None:
+        """Let calls like the first skip Dynamo, if one graph covered it."""
+        entries = eval_frame._debug_get_cache_entry_list(self._entry.__code__)
+        if self.graphs != 1 or len(entries) != 1:
+            return
+        code, scope = entries[0].code, dict(self._entry.__globals__)
+        graphs = [name for name in code.co_names if name.startswith("__compiled_fn")]
+        if len(graphs) != 1 or any(name.startswith("__resume_at") for name in code.co_names):
+            return
+        # The graph's wrapper only switches off the frame hook, which a direct call never sets.
+        wrapper = scope[graphs[0]]
+        if getattr(wrapper, "_torchdynamo_disable", False):
+            scope[graphs[0]] = getattr(wrapper, "__wrapped__", wrapper)
+        self._direct = types.FunctionType(code, scope)
+        self._guards = entries[0].guard_manager
+
+    def close(self) -> None:
+        """Drop what was compiled. Dynamo holds on to every back end that it has seen."""
+        self._guards, self._direct, self._compiler = None, _enter, None
+        eval_frame.reset_code(self._entry.__code__)
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        assert self._compiler is not None, "called after close()"
+        below_break = InstructionTranslator.current_tx().f_code is not self._entry.__code__
+        if below_break and not (self._shares or _CAN_ISOLATE):
+            self._shares = True
+            Compiled._sharers += 1
+        compiled = self._compiler(graph, inputs)
+        self.graphs += 1
+        return compiled
+
+    def _apply_settings(self) -> Callable[[], None]:
+        limit = max(config.recompile_limit, _RECOMPILES * (1 + Compiled._sharers))
+        if limit != self._limit:
+            known = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+            self._configure = config._make_closure_patcher(recompile_limit=limit, **known)  # type: ignore[attr-defined]
+            self._limit = limit
+        return self._configure()

@@ -1,0 +1,262 @@
+"""The search: build each plan, verify it, time those that pass, and keep the fastest."""
+
+import math
+import numbers
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError, VerificationError
+from warpsmith.measure import devices, memory, state
+from warpsmith.measure.timing import Timing, time_interleaved
+from warpsmith.measure.verify import Verdict
+from warpsmith.planner import module, plans
+from warpsmith.planner.checks import Checks, RegionCall, recorded_regions
+from warpsmith.planner.example import Example, name_of, summary
+from warpsmith.planner.plans import EAGER, Plan
+from warpsmith.planner.split import split_time
+from warpsmith.report.optimize import OptimizeReport, PlanRecord, Status
+
+_MOST_TUNING_SECONDS = 10.0  # for one kernel
+_KERNELS_TO_TUNE = 20  # what is left of the budget is shared as if among so many
+_TIMING_SECONDS = 0.3  # for one plan, unless its calls are slow
+_SETTLING_COMPILES = 3
+
+
+class NoPlanError(VerificationError):
+    """No plan was both verified and timed. `report` says why."""
+
+    def __init__(self, report: OptimizeReport) -> None:
+        reasons = "; ".join(f"{plan.name}: {plan.reason}" for plan in report.plans)
+        super().__init__(f"no plan for {report.program} was verified and timed ({reasons})")
+        self.report = report
+
+
+def optimize(
+    program: Any,
+    inputs: Any,
+    budget: float,
+    progress: Callable[[str], None] | None,
+    names: Sequence[str] | None,
+    training: bool,
+) -> module.Optimized:
+    if training:
+        raise InputError(
+            "training=True is not supported yet: plans are for inference. An optimized module "
+            "still trains correctly, in plain PyTorch"
+        )
+    if not isinstance(budget, numbers.Real) or not 0 < budget < math.inf:
+        raise InputError(f"budget must be a positive, finite number of seconds, got {budget!r}")
+    if progress is not None and not callable(progress):
+        raise InputError(f"progress must be a function that takes a string, got {progress!r}")
+    model = module.as_module(program)
+    with state.random_state_kept(), torch.no_grad():
+        return _Search(model, inputs, float(budget), progress or (lambda _: None), names).run()
+
+
+@dataclass
+class _Candidate:
+    plan: Plan
+    view: module.Optimized
+    record: PlanRecord
+
+
+class _Dropped(Exception):
+    """Ends one plan, noting why in its record, and lets the others go on."""
+
+    def __init__(self, record: PlanRecord, status: Status, reason: str) -> None:
+        record.status, record.reason, record.verified = status, reason, False
+        self.name = record.name
+
+
+class _Search:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        inputs: Any,
+        budget: float,
+        say: Callable[[str], None],
+        names: Sequence[str] | None,
+    ) -> None:
+        self.start, self.model, self.budget, self.say = time.monotonic(), model, budget, say
+        plans.select(names, torch.device("cpu"))  # a wrong name is refused before any work
+        say("running the example in plain PyTorch")
+        self.example = example = Example.examine(module.original(model), inputs)
+        self.checks = Checks(example, budget)
+        self.report = OptimizeReport(
+            name_of(example.program),
+            devices.describe(example.device).name,
+            None,
+            [PlanRecord(name) for name in plans.select(names, example.device)],
+            budget=budget,
+            notes=list(self.checks.notes),
+        )
+        self.candidates: dict[str, _Candidate] = {}
+        if module.is_training(model):
+            self._note("The model is in train mode: the plan serves only calls under no_grad().")
+
+    def run(self) -> module.Optimized:
+        report = self.report
+        try:
+            for record in report.plans:
+                self._consider(record)
+            self._time()
+            if not self.candidates:
+                raise NoPlanError(report)
+            best = min(self.candidates.values(), key=lambda each: each.record.ms or 0.0)
+            self._profile(best)
+            report.chosen = best.plan.name
+            return self.candidates.pop(report.chosen).view
+        finally:
+            for name in list(self.candidates):
+                self._discard(name)
+            report.seconds = time.monotonic() - self.start
+
+    @property
+    def remaining(self) -> float:
+        """Seconds for building plans, once timing those already built is allowed for."""
+        timing = (3 * (self.example.eager_seconds or 0.0) + _TIMING_SECONDS) * len(self.candidates)
+        return self.budget - (time.monotonic() - self.start) - timing
+
+    def _consider(self, record: PlanRecord) -> None:
+        # With nothing to return yet, going on is better than failing on time.
+        if self.candidates and self.remaining <= 0:
+            record.reason = f"the budget of {self.budget:g} s was spent"
+            return
+        tuning = min(_MOST_TUNING_SECONDS, max(self.remaining, 0.0) / _KERNELS_TO_TUNE)
+        plan = Plan(record.name, tuning)
+        candidate = _Candidate(plan, module.wrap(self.model, plan, self.report), record)
+        self.candidates[record.name] = candidate
+        try:
+            if record.name != EAGER:
+                self._verify(candidate, self._build(candidate))
+            elif self.example.eager_seconds is None:
+                raise _Dropped(record, "out of memory", "it ran out of memory")
+            record.status, record.verified = "ok", True
+        except _Dropped:
+            self.say(f"{record.name}: {record.reason}")
+        if not record.verified:
+            self._discard(record.name)
+
+    def _build(self, candidate: _Candidate) -> list[RegionCall]:
+        """Compile by running the example once. Gives the calls of regions that were seen."""
+        plan, record = candidate.plan, candidate.record
+        self.say(f"{record.name}: compiling")
+        try:
+            with state.preserved(self.example.program), recorded_regions() as calls:
+                call = self.example.repeatable(candidate.view)
+                record.compile_seconds = self.example.seconds(call)
+        except Exception as error:
+            raise _failure(record, error) from None
+        record.graphs, record.direct = plan.graphs, plan.direct
+        record.regions, record.left = plan.regions(), plan.left()
+        if not plan.graphs:
+            raise _Dropped(record, "failed", "Dynamo captured no graph")
+        return calls
+
+    def _verify(self, candidate: _Candidate, calls: list[RegionCall]) -> None:
+        record, total = candidate.record, len(calls)
+        regions = {region.name: region for region in record.regions}
+        while calls:
+            region, args = calls.pop(0)  # each copy is freed as soon as it has served
+            if (entry := regions.get(region.name)) is None:
+                continue  # the model's own use of warpsmith, and so part of the reference
+            self.say(f"{record.name}: verifying region {total - len(calls)} of {total}")
+            verdict = _attempt(record, self.checks.region, region, args)
+            entry.verified = verdict.ok
+            if verdict.notes or not verdict:
+                entry.reason = str(verdict)
+            _require(verdict, record, f"region {region.name}: ")
+        self.say(f"{record.name}: verifying the whole")
+        verdict = _attempt(record, self.checks.whole, candidate.view)
+        if math.isfinite(verdict.error):
+            record.error, record.eager_error = verdict.error, verdict.eager_error
+        _require(verdict, record, "")
+        for note in verdict.notes:
+            self._note(f"Verification: {note}.")
+
+    def _time(self) -> None:
+        timings: dict[str, Timing] = {}
+        while self.candidates and not timings:
+            self.say(f"timing {', '.join(self.candidates)}")
+            count = len(self.candidates)
+            slow = min(7 * count * (self.example.eager_seconds or 0.0), self.budget / 10)
+            try:
+                with state.preserved(self.example.program):
+                    timings = time_interleaved(
+                        {name: self._timed(each) for name, each in self.candidates.items()},
+                        self.example.device,
+                        seconds=max(_TIMING_SECONDS * count, slow),
+                    )
+            except _Dropped as dropped:
+                self._discard(dropped.name)
+        for name, timing in timings.items():
+            record = self.candidates[name].record
+            if timing.out_of_memory:
+                record.status, record.reason = "out of memory", "it ran out of memory when timed"
+                self._discard(name)
+            else:
+                record.ms, record.peak_bytes = timing.ms, timing.peak_bytes
+                record.spread = timing.spread if len(timing.samples) > 1 else None
+
+    def _timed(self, candidate: _Candidate) -> Callable[[], None]:
+        call, plan = self.example.repeatable(candidate.view), candidate.plan
+        graphs, compiles = plan.graphs, 0
+
+        def timed() -> None:
+            nonlocal graphs, compiles
+            try:
+                call()
+            except Exception as error:
+                if memory.is_out_of_memory(error):
+                    raise
+                raise _failure(candidate.record, error) from None
+            if plan.graphs != graphs:
+                graphs, compiles = plan.graphs, compiles + 1
+                if compiles >= _SETTLING_COMPILES:
+                    reason = "it compiles again on every call, as a Python value keeps changing"
+                    raise _Dropped(candidate.record, "failed", reason)
+
+        return timed
+
+    def _profile(self, best: _Candidate) -> None:
+        try:
+            with state.preserved(self.example.program):
+                call = self.example.repeatable(best.view)
+                self.report.split = split_time(call, self.example.device)
+        except RuntimeError as error:  # such as a driver that forbids tracing
+            self._note(f"The time could not be split: {summary(error)}")
+
+    def _discard(self, name: str) -> None:
+        candidate = self.candidates.pop(name)
+        candidate.plan.close()
+        if candidate.record.status in ("out of memory", "unverified"):
+            memory.release()
+
+    def _note(self, text: str) -> None:
+        if text not in self.report.notes:
+            self.report.notes.append(text)
+
+
+def _failure(record: PlanRecord, error: Exception) -> _Dropped:
+    if memory.is_out_of_memory(error):
+        return _Dropped(record, "out of memory", "it ran out of memory")
+    return _Dropped(record, "failed", summary(error))
+
+
+def _attempt(record: PlanRecord, check: Callable[..., Verdict], *args: Any) -> Verdict:
+    try:
+        return check(*args)
+    except Exception as error:
+        fits = not memory.is_out_of_memory(error)
+        reason = summary(error) if fits else "the reference does not fit in memory"
+        raise _Dropped(record, "unverified", f"it could not be checked: {reason}") from None
+
+
+def _require(verdict: Verdict, record: PlanRecord, subject: str) -> None:
+    if not verdict:
+        status: Status = "unverified" if verdict.out_of_memory else "rejected"
+        raise _Dropped(record, status, f"{subject}{verdict}")
