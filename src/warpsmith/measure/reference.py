@@ -53,8 +53,8 @@ class Reference:
         # A scalar, such as a float that Dynamo wrapped, does not set the working precision.
         shaped = [tensor for tensor in given if tensor.ndim] or given
         self.working = frozenset(tensor.dtype for tensor in shaped if tensor.dtype in FLOATS)
-        narrowest = min((dtype.itemsize for dtype in self.working), default=4)
-        self.kept = frozenset(dtype for dtype in FLOATS if dtype.itemsize < narrowest)
+        self._itemsize = min((dtype.itemsize for dtype in self.working), default=4)
+        self.kept = frozenset(dtype for dtype in FLOATS if dtype.itemsize < self._itemsize)
         self.involved = set(self.working) | _allowed_dtypes(self.device)
         self.wide: torch.dtype | None = None  # None: eager stands in for the truth
         self.slicing: Slicing | None = None
@@ -90,33 +90,34 @@ class Reference:
     def _settle(self, seed: int, snapshot: state.Snapshot) -> Baseline:
         """The example's baseline, by the first of float64, float32, slices and eager that works."""
         eager, peak = self._first_eager(seed, snapshot)
-        narrowest = min((dtype.itemsize for dtype in self.working), default=4)
-        widths = [torch.float64, torch.float32] if narrowest == 2 else [torch.float64]
-        if self.elements > _FLOAT64_ELEMENTS:
-            widths = widths[-1:]
         room = self.memory_limit or 0.8 * memory.available_bytes(self.device)
-        failure = ""
-        ways = [(wide, 1) for wide in widths] + [(widths[-1], n) for n in (2, 4, 16, 64, 256)]
-        for self.wide, pieces in ways if self.eager_fits else [(widths[-1], 0)]:
-            assert self.wide is not None
+        failure = "it does not fit in memory"
+        for wide, pieces in self._ways():
             # A CPU does not refuse an allocation that is too large; the process is killed later.
-            if peak * self.wide.itemsize / narrowest > room * pieces > 0:
-                failure = "it does not fit in memory"
+            if peak * wide.itemsize / self._itemsize > room * pieces:
                 continue
             if pieces > 1 and not self._slice(pieces, seed, snapshot):
                 break
+            self.wide = wide
             try:
-                truth = self._first_truth(seed, snapshot, eager)
-                return Baseline(self.example, seed, eager, truth)
+                return Baseline(self.example, seed, eager, self._first_truth(seed, snapshot, eager))
             except Exception as error:
-                fits = not memory.is_out_of_memory(error)
-                failure = summary(error) if fits else "it does not fit in memory"
+                if not memory.is_out_of_memory(error):
+                    failure = summary(error)
+                    if wide == self._ways()[-1][0]:  # slices would fail in the same way
+                        break
             memory.release()
-            if fits and self.wide == widths[-1]:
-                break
         self.wide = None
         self.notes.append(f"judged against eager alone, as no wider run was possible: {failure}")
         return Baseline(self.example, seed, eager, eager)
+
+    def _ways(self) -> list[tuple[torch.dtype, int]]:
+        """Dtypes for the truth, best first, each with the number of pieces to cut the run into."""
+        least = torch.float32 if self._itemsize == 2 else torch.float64
+        small = self.elements <= _FLOAT64_ELEMENTS
+        whole = [(wide, 1) for wide in dict.fromkeys([torch.float64 if small else least, least])]
+        # If eager does not fit either, the run is cut already.
+        return whole + [(least, pieces) for pieces in (2, 4, 16, 64, 256) if self.eager_fits]
 
     def _first_eager(self, seed: int, snapshot: state.Snapshot) -> tuple[Outcome, int]:
         outcomes: list[Outcome] = []
