@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+import runpy
 
 import pytest
 import torch
@@ -55,6 +56,16 @@ def test_a_forward_set_on_the_instance_is_the_one_compiled():
     result, count = region_calls(lambda: fast(x))
     assert count > 0
     torch.testing.assert_close(result, Attention.forward(model, x) * 3)
+
+
+def test_a_model_from_a_file_that_cannot_be_imported(tmp_path):
+    lines = ["import torch", "SHIFT = torch.ones(16)", "def shifted(x):", "    return x + SHIFT"]
+    (tmp_path / "program.py").write_text("\n".join(lines))
+    shifted, x = runpy.run_path(str(tmp_path / "program.py"))["shifted"], example()
+    fast = optimized(shifted, x)
+    assert fast.report.plans[0].direct
+    shifted.__globals__["SHIFT"] = torch.full((16,), 3.0)
+    torch.testing.assert_close(fast(x), x + 3)
 
 
 def test_only_calls_like_the_example_skip_dynamo(pair, monkeypatch):

@@ -9,8 +9,9 @@ know every global, attribute and hook that the trace read, and the bytecode repl
 import builtins
 import inspect
 import itertools
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -45,14 +46,31 @@ def _enter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     return function(*args, **kwargs)
 
 
+def _scope_for(functions: Iterable[Callable[..., Any]]) -> dict[str, Any]:
+    """Globals for the entry frame.
+
+    Dynamo reaches any other function's globals by importing its module, which fails for a file
+    that was loaded by path. The entry frame then poses as part of that file.
+    """
+    for function in functions:
+        scope = getattr(inspect.unwrap(function), "__globals__", {})
+        module = sys.modules.get(scope.get("__name__", ""))
+        if "__name__" in scope and getattr(module, "__dict__", None) is not scope:
+            return scope
+    return {"__name__": __name__, "__builtins__": builtins}
+
+
 class Compiled:
-    """`torch.compile` with a cache of its own, called as `compiled(function, args, kwargs)`."""
+    """`torch.compile` with a cache of its own, called as `compiled(function, args, kwargs)`.
+
+    `functions` are those of the user's that are known to be traced, the outermost first.
+    """
 
     # Before PyTorch could isolate them, the frames below a graph break share one limit among all
     # their compilers. Each `Compiled` that reaches such frames therefore widens it for all.
     _sharers = 0
 
-    def __init__(self, compiler: GraphCompiler) -> None:
+    def __init__(self, compiler: GraphCompiler, functions: Iterable[Callable[..., Any]]) -> None:
         self.graphs = 0
         self._compiler: GraphCompiler | None = compiler
         self._called = self._shares = False
@@ -63,7 +81,7 @@ class Compiled:
         # Dynamo also remembers by this name which sizes have varied.
         name = f"warpsmith_entry_{next(_serial)}"
         code = _enter.__code__.replace(co_name=name, co_qualname=name)
-        self._entry = types.FunctionType(code, {"__name__": __name__, "__builtins__": builtins})
+        self._entry = types.FunctionType(code, _scope_for(functions))
         options: dict[str, Any] = {"isolate_recompiles": True} if _CAN_ISOLATE else {}
         self._traced = torch.compile(self._entry, backend=self._compile, **options)
 
@@ -101,20 +119,23 @@ class Compiled:
         entries = eval_frame._debug_get_cache_entry_list(self._entry.__code__)
         if self.graphs != 1 or len(entries) != 1:
             return
-        code, scope = entries[0].code, dict(self._entry.__globals__)
+        code, scope = entries[0].code, self._entry.__globals__
         graphs = [name for name in code.co_names if name.startswith("__compiled_fn")]
         if len(graphs) != 1 or any(name.startswith("__resume_at") for name in code.co_names):
             return
         # The graph's wrapper only switches off the frame hook, which a direct call never sets.
         wrapper = scope[graphs[0]]
         if getattr(wrapper, "_torchdynamo_disable", False):
-            scope[graphs[0]] = getattr(wrapper, "__wrapped__", wrapper)
+            bare = self._entry.__name__
+            scope[bare] = getattr(wrapper, "__wrapped__", wrapper)
+            code = code.replace(co_names=tuple(bare if n in graphs else n for n in code.co_names))
         self._direct = types.FunctionType(code, scope)
         self._guards = entries[0].guard_manager
 
     def close(self) -> None:
         """Drop what was compiled. Dynamo holds on to every back end that it has seen."""
         self._guards, self._direct, self._compiler = None, _enter, None
+        self._entry.__globals__.pop(self._entry.__name__, None)
         eval_frame.reset_code(self._entry.__code__)
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

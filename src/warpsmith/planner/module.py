@@ -40,7 +40,8 @@ class _Runner:
 
     def __init__(self, model: nn.Module, plan: Plan, report: OptimizeReport) -> None:
         self.model, self.plan, self.report = model, plan, report
-        self.call = plan.caller()
+        parts = (original(part) for part in model.modules())
+        self.call = plan.caller(getattr(part, "forward", part) for part in parts)
         self.parts: dict[nn.Module, nn.Module] = {}
         self.warn = plan.name != EAGER
 

@@ -1,7 +1,7 @@
 """The ways of running a model that `optimize` chooses among."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -52,11 +52,11 @@ class Plan:
             options = Options(rest=_REST[name], tune_seconds=tune_seconds, choices=choices)
             self._backend = Backend(options)
 
-    def caller(self) -> Call:
+    def caller(self, functions: Iterable[Callable[..., Any]]) -> Call:
         if self.name == EAGER:
             return _plain
         compiler = dynamo.inductor if self._backend is None else self._backend
-        self._callers.append(dynamo.Compiled(compiler))
+        self._callers.append(dynamo.Compiled(compiler, functions))
         return self._callers[-1]
 
     def close(self) -> None:
