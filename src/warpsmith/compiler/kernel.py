@@ -1,0 +1,125 @@
+"""`warpsmith.kernel`: math text in, a callable out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError
+from warpsmith.compiler.compiled import Compiled, Options
+from warpsmith.compiler.frontend.math_eager import Reference
+from warpsmith.compiler.frontend.math_lower import Lowered, kind, lower
+from warpsmith.compiler.frontend.math_ranges import measure, parse
+from warpsmith.compiler.frontend.math_text import decode
+from warpsmith.compiler.ir.program import Program
+
+_MOST_SIGNATURES = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    """All that follows from the shapes, dtypes and numbers of one call."""
+
+    run: Callable[..., Any] | None  # None if some index is empty: there is nothing to fuse
+    names: tuple[str, ...]
+    numbers: dict[str, torch.Tensor]  # floats that the program reads at run time
+    sizes: tuple[int, ...]
+
+
+class Kernel:
+    """Call it with one keyword argument for each input. It returns what no later line reads.
+
+    `reference` is the same math in plain PyTorch. It runs instead where gradients are needed,
+    and inside `torch.compile`, whose back end then sees the operations.
+    """
+
+    def __init__(self, text: str | bytes, options: Options | None = None, file: str = "") -> None:
+        if not isinstance(text, str | bytes):
+            raise InputError(f"a kernel is made from text, not from {type(text).__name__}")
+        self.formula = parse(decode(text) if isinstance(text, bytes) else text, file)
+        self.options = options or Options()
+        self.inputs = tuple(self.formula.inputs)
+        self.outputs = self.formula.outputs
+        self.reference = Reference(self.formula)
+        self._calls: dict[tuple[Any, ...], _Call] = {}
+        self._compiled: dict[str, Compiled] = {}
+        self._floats: dict[str, str | None] = {}  # each one's only value so far, or None
+
+    def __repr__(self) -> str:
+        return f"Kernel({', '.join(self.inputs)} -> {', '.join(self.outputs)})"
+
+    def __call__(self, /, *positional: Any, **arguments: Any) -> Any:
+        if positional:
+            example = ", ".join(f"{name}=..." for name in self.inputs)
+            raise InputError(f"pass a kernel's arguments by name: ({example})")
+        if torch.compiler.is_compiling():
+            return self.reference(**arguments)
+        parts: list[Any] = []
+        needs_gradient = False
+        for name, value in arguments.items():
+            if isinstance(value, torch.Tensor):
+                parts += (name, value.shape, value.dtype, value.device)
+                needs_gradient |= value.requires_grad
+            else:
+                parts += (name, type(value), value if isinstance(value, int | float) else None)
+        key = tuple(parts)
+        call = self._calls.get(key)
+        if call is None:
+            if len(self._calls) == _MOST_SIGNATURES:
+                self._calls.clear()
+            call = self._calls[key] = self._prepare(arguments)
+        if call.run is None or (needs_gradient and torch.is_grad_enabled()):
+            return self.reference(**arguments)
+        if call.numbers:
+            arguments |= call.numbers
+        results = call.run(*[arguments[name] for name in call.names], *call.sizes)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def program(self, /, **arguments: Any) -> tuple[Program, list[Any]]:
+        """The IR for arguments like these, and what to call it with: tensors, then integers."""
+        lengths = measure(self.formula, arguments)
+        lowered = lower(self.formula, [kind(arguments[name]) for name in self.inputs])
+        sizes = _remaining(lowered, lowered.sizes(lengths, arguments))
+        return lowered.program, [*(arguments[t.name] for t in lowered.program.inputs), *sizes]
+
+    def _prepare(self, arguments: dict[str, Any]) -> _Call:
+        lengths = measure(self.formula, arguments)
+        device = _device(arguments)
+        kinds, numbers = [], {}
+        for name in self.inputs:
+            value = arguments[name]
+            # A float is a constant of the program until it is seen to change.
+            if isinstance(value, float) and self._floats.setdefault(name, repr(value)) != repr(
+                value
+            ):
+                self._floats[name] = None
+                numbers[name] = torch.tensor(value, dtype=torch.float64, device=device)
+            kinds.append("float" if name in numbers else kind(value))
+        lowered = lower(self.formula, kinds)
+        sizes = lowered.sizes(lengths, arguments)
+        names = tuple(tensor.name for tensor in lowered.program.inputs)
+        if 0 in lowered.lengths(sizes) or not names:
+            return _Call(None, (), {}, ())
+        if repr(kinds) not in self._compiled:
+            self._compiled[repr(kinds)] = Compiled(lowered.program, self.options)
+        return _Call(self._compiled[repr(kinds)], names, numbers, _remaining(lowered, sizes))
+
+
+def _remaining(lowered: Lowered, sizes: dict[str, int]) -> tuple[int, ...]:
+    """The sizes that no input's shape shows."""
+    shown = {extent.value for tensor in lowered.program.inputs for extent in tensor.shape}
+    return tuple(sizes[name] for name in lowered.program.sizes() if name not in shown)
+
+
+def _device(arguments: dict[str, Any]) -> torch.device | None:
+    devices = {v.device: name for name, v in arguments.items() if isinstance(v, torch.Tensor)}
+    if len(devices) > 1:
+        places = " but ".join(f"{name} is on {device}" for device, name in devices.items())
+        raise InputError(f"{places}: move them to one device")
+    return next(iter(devices), None)
+
+
+def kernel(text: str | bytes, options: Options | None = None) -> Kernel:
+    """Compile math, such as `C[i,j] = sum[k](A[i,k] * B[k,j])`, on its first call."""
+    return Kernel(text, options)
