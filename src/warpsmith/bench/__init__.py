@@ -1,0 +1,1 @@
+"""The benchmark: warpsmith beside its peers."""

@@ -1,0 +1,131 @@
+"""The peers, each called as an expert would. All take the arguments of their workload."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+Function = Callable[..., Any]
+
+NAMES = ("eager", "inductor", "cudnn", "sdpa", "flex")
+COMPILED = ("inductor", "flex")
+_SDPA: dict[str, dict[str, Any]] = {
+    "attention": {},
+    "causal": {"is_causal": True},
+    "decode_gqa": {"enable_gqa": True},
+}
+
+
+def defaults(device: torch.device) -> tuple[str, ...]:
+    if device.type == "cuda":
+        return ("eager", "inductor", "cudnn", "flex")
+    return ("eager", "inductor", "sdpa")
+
+
+def applies(peer: str, workload: str) -> bool:
+    if peer in ("cudnn", "sdpa"):
+        return workload in _SDPA
+    return peer != "flex" or workload in _FLEX
+
+
+def plain(peer: str, workload: str, model: Function, inputs: Any) -> Function:
+    """The peer before `torch.compile`, which those in COMPILED still need."""
+    if peer == "flex":
+        return _FLEX[workload](inputs)
+    if peer in ("eager", "inductor"):
+        return model
+    options = _SDPA[workload]
+
+    def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(q, k, v, **options)
+
+    def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, **options)
+
+    return cudnn if peer == "cudnn" else sdpa
+
+
+def build(peer: str, workload: str, model: Function, inputs: Any) -> Function:
+    function = plain(peer, workload, model, inputs)
+    if peer not in COMPILED:
+        return function
+    # FlexAttention outside a graph would quietly store its scores.
+    return torch.compile(function, dynamic=False, fullgraph=peer == "flex")
+
+
+def _block_mask(inputs: Sequence[Tensor], window: int | None = None) -> Any:
+    def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return j <= i if window is None else (j <= i) & (i - j < window)
+
+    q, k = inputs[:2]
+    return create_block_mask(visible, None, None, q.shape[-2], k.shape[-2], device=q.device)
+
+
+def _attention(inputs: Sequence[Tensor]) -> Function:
+    grouped = inputs[0].shape[1] != inputs[1].shape[1]
+    return lambda q, k, v: flex_attention(q, k, v, enable_gqa=grouped)
+
+
+def _causal(inputs: Sequence[Tensor]) -> Function:
+    mask = _block_mask(inputs)
+    return lambda q, k, v: flex_attention(q, k, v, block_mask=mask)
+
+
+def _softcap_gqa(inputs: Sequence[Tensor]) -> Function:
+    mask = _block_mask(inputs)
+
+    def cap(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return 50.0 * torch.tanh(score * (1 / 50.0))
+
+    return lambda q, k, v: flex_attention(q, k, v, cap, mask, enable_gqa=True)
+
+
+def _alibi(inputs: Sequence[Tensor]) -> Function:
+    mask, heads = _block_mask(inputs), inputs[0].shape[1]
+    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1, device=inputs[0].device) / heads)
+
+    def penalise(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score - slopes[h] * (i - j)
+
+    return lambda q, k, v: flex_attention(q, k, v, penalise, mask)
+
+
+def _window_sinks(inputs: Sequence[Tensor]) -> Function:
+    mask = _block_mask(inputs, window=inputs[0].shape[-2] // 4)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+        out, aux = flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True))
+        assert aux.lse is not None
+        # A sink takes its share of the softmax and adds no value.
+        share = torch.sigmoid(aux.lse - sinks[None, :, None])
+        return (out * share[..., None]).to(out.dtype)
+
+    return attend
+
+
+def _gated_pair_bias(inputs: Sequence[Tensor]) -> Function:
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, gate: Tensor) -> Tensor:
+        def biased(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            return score + pairs[h, i, j]
+
+        pairs = bias[0]
+        out: Any = flex_attention(q, k, v, biased)
+        return torch.sigmoid(gate) * out
+
+    return attend
+
+
+_FLEX: dict[str, Callable[[Sequence[Tensor]], Function]] = {
+    "attention": _attention,
+    "causal": _causal,
+    "softcap_gqa": _softcap_gqa,
+    "alibi": _alibi,
+    "window_sinks": _window_sinks,
+    "decode_gqa": _attention,
+    "gated_pair_bias": _gated_pair_bias,
+}

@@ -1,0 +1,39 @@
+"""The command line. Commands import PyTorch only once they run, so that `--help` is quick."""
+
+from typing import Annotated
+
+import typer
+
+import warpsmith
+from warpsmith.cli import bench, compile, doctor, optimize
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (optimize.optimize, compile.compile, bench.bench, doctor.doctor):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"warpsmith {warpsmith.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Plain PyTorch or math in, verified fused GPU kernels out.
+
+    Exit codes: 0 done, 1 a check failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    app(prog_name="warpsmith")

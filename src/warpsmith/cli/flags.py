@@ -1,0 +1,61 @@
+"""The arguments that several commands share."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from warpsmith.programs.request import Loaded
+
+PROGRAM_HELP = (
+    "A .py file with Model and get_inputs, a math file (.ws), an exported .pt2, hf:NAME, "
+    "a model's folder, timm:NAME, or the name of a built-in example."
+)
+_PANEL = "The program's inputs"
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to stdout.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
+]
+Dtype = Annotated[
+    str | None, typer.Option(help="float32, bfloat16, float16 or float64.", rich_help_panel=_PANEL)
+]
+Batch = Annotated[int | None, typer.Option(min=1, help="A model's batch.", rich_help_panel=_PANEL)]
+Length = Annotated[
+    int | None,
+    typer.Option(min=1, help="A model's tokens, or its images' side.", rich_help_panel=_PANEL),
+]
+Shape = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="For math: X=8,128 or X=8,128:int32 or an index, i=8. Repeat it.",
+        rich_help_panel=_PANEL,
+    ),
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", help="For math: a number, as in scale=0.5.", rich_help_panel=_PANEL),
+]
+Small = Annotated[
+    bool, typer.Option("--small", help="Tiny sizes for built-in examples.", rich_help_panel=_PANEL)
+]
+
+
+def load(
+    program: str | None,
+    device: str | None,
+    dtype: str | None,
+    batch: int | None,
+    length: int | None,
+    shape: list[str] | None,
+    numbers: list[str] | None,
+    small: bool,
+    for_gpu: bool = False,
+) -> "Loaded":
+    from warpsmith.programs import loader
+    from warpsmith.programs.request import Request, device_named, dtype_named
+
+    floats = None if dtype is None else dtype_named(dtype, floats_only=True)
+    given = tuple(shape or ()), tuple(numbers or ())
+    request = Request(device_named(device), floats, batch, length, *given, small, for_gpu)
+    return loader.load(program, request)

@@ -1,0 +1,59 @@
+"""`warpsmith optimize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warpsmith.base.errors import InputError
+from warpsmith.cli import flags, output
+
+
+def optimize(
+    program: Annotated[str | None, typer.Argument(help=flags.PROGRAM_HELP)] = None,
+    budget: Annotated[float | None, typer.Option(help="Seconds for the search.")] = None,
+    plans: Annotated[
+        str | None,
+        typer.Option(help="Some of eager,warpsmith,warpsmith+inductor,torch.compile."),
+    ] = None,
+    save: Annotated[Path | None, typer.Option(help="Write the plan, for warpsmith.load.")] = None,
+    as_json: flags.Json = False,
+    device: flags.Device = None,
+    dtype: flags.Dtype = None,
+    batch: flags.Batch = None,
+    length: flags.Length = None,
+    shape: flags.Shape = None,
+    numbers: flags.Set = None,
+    small: flags.Small = False,
+) -> None:
+    """Find the fastest verified way to run a program. Without one, causal attention."""
+    progress = output.Progress()
+    with output.errors():
+        with output.stdout_kept_clean():
+            from warpsmith import api
+            from warpsmith.planner.search import NoPlanError
+
+            loaded = flags.load(program, device, dtype, batch, length, shape, numbers, small)
+            if save and not save.absolute().parent.is_dir():
+                raise InputError(f"cannot save to {save}: there is no folder {save.parent}")
+            try:
+                fast = api.optimize(
+                    loaded.model,
+                    loaded.inputs,
+                    budget=api.DEFAULT_BUDGET if budget is None else budget,
+                    progress=progress,
+                    plans=None if plans is None else [name.strip() for name in plans.split(",")],
+                )
+                report = fast.report
+            except NoPlanError as error:
+                report = error.report
+        report.program = loaded.name
+        if as_json:
+            typer.echo(report.to_json())
+        else:
+            output.show(report)
+        if report.chosen is None:
+            raise typer.Exit(1)
+        if save:
+            fast.save(save)
+            progress(f"saved the plan to {save}")

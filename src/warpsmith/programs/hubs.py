@@ -1,0 +1,89 @@
+"""Models from Hugging Face's transformers and from timm."""
+
+import difflib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError
+from warpsmith.programs.request import Loaded, Request, extra, one_line
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_LENGTH = 512
+
+
+def load_transformer(name: str, request: Request) -> Loaded:
+    request.allow("a Hugging Face model", "dtype", "batch", "length")
+    hf = extra("transformers", "hf")
+    path = Path(name).expanduser()
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise InputError(f"{name} is a folder without config.json, so it is no Hugging Face model")
+    if not path.exists() and (not name or name.startswith((".", "/", "~"))):
+        raise InputError(f"hf:{name} names no folder: write hf:OWNER/NAME or hf:FOLDER")
+    source = str(path) if path.exists() else name
+    has_weights = not path.exists() or any(any(path.glob(pattern)) for pattern in _WEIGHTS)
+    try:
+        config = hf.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config.use_cache = False
+        kind = (
+            getattr(hf, (config.architectures or [""])[0], None) or hf.MODEL_MAPPING[type(config)]
+        )
+        kind = kind[0] if isinstance(kind, tuple) else kind
+        # The other attention paths hide the math in one call, and some drop a soft cap.
+        if has_weights:
+            model = kind.from_pretrained(
+                source, config=config, dtype=request.floats, attn_implementation="eager"
+            )
+        else:
+            config._attn_implementation = "eager"
+            with request.device:
+                model = kind(config).to(request.floats)
+        model.to(request.device).eval()
+    except Exception as error:
+        raise InputError(f"cannot load {name}: {one_line(error)}") from None
+    return Loaded(name, model, _inputs(name, model, request))
+
+
+def _inputs(name: str, model: Any, request: Request) -> dict[str, Any]:
+    config, batch = model.config, request.batch or 1
+    if model.main_input_name == "pixel_values" and hasattr(config, "num_channels"):
+        side = request.length or getattr(config, "image_size", 224)
+        sides = (side, side) if isinstance(side, int) else side
+        return {"pixel_values": _images((batch, config.num_channels, *sides), request)}
+    text = config.get_text_config()
+    if model.main_input_name != "input_ids" or hasattr(model, "visual_projection"):
+        raise InputError(
+            f"{name} takes more than text alone or images alone: "
+            "wrap it in a Python file with Model and get_inputs()"
+        )
+    most = getattr(text, "max_position_embeddings", None) or 0
+    length = request.length or (min(most, _LENGTH) if most > 0 else _LENGTH)
+    if 0 < most < length:
+        raise InputError(f"--length {length} is more than the {most} positions of {name}")
+    ids = torch.randint(text.vocab_size, (batch, length), device=request.device)
+    decodes = "decoder_input_ids" in inspect.signature(model.forward).parameters
+    if decodes and config.is_encoder_decoder:
+        return {"input_ids": ids, "decoder_input_ids": ids.clone()}
+    return {"input_ids": ids}
+
+
+def load_timm(name: str, request: Request) -> Loaded:
+    request.allow("a timm model", "dtype", "batch", "length")
+    timm = extra("timm", "timm")
+    if not timm.is_model(name):
+        close = difflib.get_close_matches(name, timm.list_models(), 3)
+        hint = f"did you mean {' or '.join(close)}?" if close else "see timm.list_models()"
+        raise InputError(f"timm has no model {name!r}: {hint}")
+    try:
+        model = timm.create_model(name, pretrained=False).to(request.device, request.floats).eval()
+    except Exception as error:
+        raise InputError(f"cannot build timm:{name}: {one_line(error)}") from None
+    channels, *sides = model.pretrained_cfg["input_size"]
+    sides = [request.length] * 2 if request.length else sides
+    return Loaded(name, model, (_images((request.batch or 1, channels, *sides), request),))
+
+
+def _images(shape: tuple[int, ...], request: Request) -> torch.Tensor:
+    return torch.randn(shape, device=request.device, dtype=request.floats)

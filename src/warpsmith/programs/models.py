@@ -1,0 +1,58 @@
+"""The reference models: public architectures, unmodified, with random weights, for inference."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from warpsmith.programs.request import Request, extra
+
+Built = tuple[torch.nn.Module, tuple[Any, ...] | dict[str, Any]]
+
+
+def _text(
+    architecture: str,
+    batch: int,
+    length: int,
+    little: dict[str, int],
+    attention: str = "eager",
+    **settings: int,
+) -> Callable[[Request], Built]:
+    """`little` holds the settings that shrink the model for `--small`."""
+
+    def build(request: Request) -> Built:
+        kind = getattr(extra("transformers", "hf"), architecture)
+        shrunk = {**little, "vocab_size": 1000} if request.small else {}
+        config = kind.config_class(**{**settings, **shrunk})
+        config._attn_implementation = attention
+        config.use_cache = False
+        with request.device:
+            model = kind(config).to(request.dtype or torch.bfloat16).eval()
+        shape = (2, 37) if request.small else (batch, length)
+        shape = request.batch or shape[0], request.length or shape[1]
+        return model, {"input_ids": torch.randint(1000, shape, device=request.device)}
+
+    return build
+
+
+def _resnet(request: Request) -> Built:
+    dtype, side = request.dtype or torch.bfloat16, request.length or (32 if request.small else 224)
+    model = extra("torchvision.models", "timm").resnet18().to(request.device, dtype).eval()
+    return model, (torch.randn(request.batch or 1, 3, side, side, device=request.device).to(dtype),)
+
+
+_T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
+_BERT = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+_GEMMA = {**_BERT, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 16}
+
+MODELS: dict[str, Callable[[Request], Built]] = {
+    "t5_enc_b8_s2048": _text("T5EncoderModel", 8, 2048, _T5),
+    "gemma2_4l_b2_s4096": _text("Gemma2Model", 2, 4096, _GEMMA, num_hidden_layers=4),
+    "bert_b1_s128": _text("BertModel", 1, 128, _BERT, "sdpa"),
+    "resnet18_b1": _resnet,
+}
