@@ -66,7 +66,7 @@ def run(
 
     save()
     with contextlib.closing(Worker(timeout)) as worker:
-        worker.start()
+        worker.start(rows.__name__)
         _precompile(names, settings, jobs, say)
         for number, name in enumerate(names, 1):
             prefix = f"{name} ({number} of {len(names)})"

@@ -1,5 +1,6 @@
 """A process to measure in. A kernel that faults or hangs costs one row, and the rest go on."""
 
+import importlib
 import multiprocessing
 import time
 import traceback
@@ -7,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from warpsmith.base.errors import WarpsmithError
-from warpsmith.programs.request import one_line
 
 
 class WorkerError(WarpsmithError):
@@ -19,12 +19,12 @@ class Worker:
         self.timeout = timeout
         self.process: Any = None
 
-    def start(self) -> None:
-        """Optional: lets the imports proceed while something else is going on."""
+    def start(self, *modules: str) -> None:
+        """Optional: lets it import these while something else is going on."""
         if self.process is None:
             context = multiprocessing.get_context("spawn")
             self.pipe, theirs = context.Pipe()
-            self.process = context.Process(target=_serve, args=(theirs,))
+            self.process = context.Process(target=_serve, args=(theirs, modules))
             self.process.start()
             theirs.close()
 
@@ -59,7 +59,9 @@ class Worker:
             self.process = None
 
 
-def _serve(pipe: Any) -> None:
+def _serve(pipe: Any, modules: tuple[str, ...]) -> None:
+    for module in modules:
+        importlib.import_module(module)
     while True:
         try:
             job, args = pipe.recv()
@@ -72,4 +74,4 @@ def _serve(pipe: Any) -> None:
         except Exception as error:
             if not isinstance(error, WarpsmithError):
                 traceback.print_exc()
-            pipe.send(("error", one_line(error)))
+            pipe.send(("error", f"{type(error).__name__}: {error}".partition("\n")[0]))

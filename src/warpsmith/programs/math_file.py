@@ -126,10 +126,12 @@ def _example(
     try:
         if dtype.is_floating_point:
             return torch.randn(shapes[name], dtype=dtype, device=request.device)
-        most = 2 if dtype == torch.bool else min([*limits or [8], torch.iinfo(dtype).max])
+        most = 2 if dtype == torch.bool else min([*(limits or [8]), torch.iinfo(dtype).max])
         return torch.randint(most, shapes[name], dtype=dtype, device=request.device)
     except RuntimeError as error:
-        raise InputError(f"{name} of shape {shapes[name]} does not fit: {one_line(error)}") from None
+        raise InputError(
+            f"{name} of shape {shapes[name]} does not fit: {one_line(error)}"
+        ) from None
 
 
 def _operands(term: Term, through: tuple[str, ...]) -> list[str]:

@@ -319,10 +319,11 @@ class Parser:
         if name not in ARITY and name not in CASTS:
             raise self._error(node, f"there is no function {name}", _instead(name))
         if len(args) != (arity := ARITY.get(name, 1)):
+            form = "condition, a, b" if name == "where" else ", ".join("xab"[:arity])
             raise self._error(
                 node,
                 f"{name} takes {_count(arity, 'argument')}, not {len(args)}",
-                f"write {name}({'condition, a, b' if name == 'where' else ', '.join('xab'[:arity])})",
+                f"write {name}({form})",
             )
         if name in CASTS:
             return self._make("cast", node, self._term(args[0]), value=CASTS[name])

@@ -1,0 +1,32 @@
+"""A peer's time means something only if it computes what its workload does."""
+
+import pytest
+import torch
+
+from warpsmith.bench import peers
+from warpsmith.programs.workloads import WORKLOADS
+
+
+def pairs(*names):
+    return [(peer, name) for peer in names for name in WORKLOADS if peers.applies(peer, name)]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("peer", "name"), pairs("sdpa", "flex"))
+def test_peer_computes_its_workload(peer, name):
+    function, make = WORKLOADS[name]
+    inputs = [4 * x.float() for x in make("cpu", small=True)]  # large enough to reach the soft cap
+    with torch.no_grad():
+        got = peers.plain(peer, name, function, inputs)(*inputs)
+    torch.testing.assert_close(got, function(*inputs), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("peer", "name"), pairs("cudnn", "flex"))
+def test_peer_computes_its_workload_on_a_gpu(peer, name):
+    function, make = WORKLOADS[name]
+    inputs = make("cuda", small=True)
+    with torch.no_grad():
+        got = peers.build(peer, name, function, inputs)(*inputs)
+    expected = function(*(x.float() for x in inputs))
+    torch.testing.assert_close(got.float(), expected, rtol=0.02, atol=0.02)
