@@ -1,4 +1,4 @@
-"""Calling a function through Dynamo: the planner's only use of PyTorch's private interfaces.
+"""Calling a function through Dynamo. The planner touches Dynamo's private parts only here.
 
 Dynamo keeps compiled code on the code object of the frame that it traced, so each `Compiled` enters
 through a code object of its own. Where one graph covers that frame, Dynamo's guards and rewritten

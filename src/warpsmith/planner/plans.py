@@ -45,7 +45,7 @@ class Plan:
     def __init__(
         self, name: str, tune_seconds: float = 0.0, choices: dict[str, Any] | None = None
     ) -> None:
-        self.name = name
+        self.name, self._given = name, choices or {}
         self._backend: Backend | None = None
         self._callers: list[dynamo.Compiled] = []
         if name in _REST:
@@ -72,7 +72,8 @@ class Plan:
         return bool(self._callers) and self._callers[0].direct
 
     def choices(self) -> dict[str, Any]:
-        return {} if self._backend is None else self._backend.choices()
+        # Schedules that were loaded count even if no call has needed them yet.
+        return {} if self._backend is None else self._given | self._backend.choices()
 
     def regions(self) -> list[RegionRecord]:
         alike: dict[str, list[Region]] = collections.defaultdict(list)

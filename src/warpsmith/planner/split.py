@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType, profiler_legacy
+from torch.autograd import DeviceType, profiler, profiler_legacy
 from torch.profiler import ProfilerActivity
 
 from warpsmith.report.optimize import TimeSplit
@@ -30,7 +30,12 @@ def split_time(call: Callable[[], object], device: torch.device) -> TimeSplit | 
         else:
             # The newer profiler looks for a GPU, and prints an error where there is none.
             with profiler_legacy.profile() as host:
-                call()
+                # Unlike the newer one, it does not raise the flag that makes code label itself.
+                profiler._set_is_profiler_enabled(True)
+                try:
+                    call()
+                finally:
+                    profiler._set_is_profiler_enabled(False)
             events: Any = host.function_events
             _add_host_events(split, (event for event in events if event.cpu_parent is None))
     return split if split.warpsmith_ms + split.inductor_ms + split.vendor_ms > 0 else None
