@@ -34,6 +34,13 @@ def is_const(expr: Expr, value: float) -> bool:
     return expr.op == "const" and expr.value == value
 
 
+def representable(constant: Expr) -> float:
+    """A float constant as its type holds it: rounded, and infinite if too large."""
+    with _disable_current_modes():
+        wide = torch.tensor(constant.value, dtype=torch.float64, device="cpu")
+        return float(wide.to(constant.dtype))
+
+
 def size(name: str) -> Expr:
     return node("size", (), INDEX, name)
 
@@ -161,6 +168,10 @@ def _select(condition: Expr, a: Expr, b: Expr) -> Expr | None:
         return where(condition.args[0], b, a)
     if a is TRUE and b is FALSE:
         return condition
+    if a.op == "where" and a.args[0] is condition:
+        return where(condition, a.args[1], b)
+    if b.op == "where" and b.args[0] is condition:
+        return where(condition, a, b.args[2])
     return a if a is b else None
 
 
@@ -175,6 +186,14 @@ def product(factors: Iterable[Expr], dtype: torch.dtype = INDEX) -> Expr:
 
 def total(terms: Iterable[Expr], dtype: torch.dtype = INDEX) -> Expr:
     return functools.reduce(add, terms, const(0, dtype))
+
+
+def every(conditions: Iterable[Expr]) -> Expr:
+    return product(conditions, torch.bool)
+
+
+def in_range(position: Expr, extent: Expr) -> Expr:
+    return mul(apply("ge", position, 0), apply("lt", position, extent))
 
 
 def ceil_div(number: Operand, divisor: Operand) -> Expr:

@@ -9,7 +9,7 @@ from warpsmith.compiler.ir.nodes import Expr, Tensor, postorder
 from warpsmith.compiler.ir.ops import meaning
 from warpsmith.compiler.ir.program import Program
 
-_REDUCE = {
+REDUCERS = {
     "sum": lambda x, dim: x.sum(dim, keepdim=True, dtype=x.dtype),
     "max": lambda x, dim: x.amax(dim, keepdim=True),
     "min": lambda x, dim: x.amin(dim, keepdim=True),
@@ -42,16 +42,13 @@ def evaluate_expr(
     axes: Sequence[Expr],
     tensors: Mapping[Tensor, torch.Tensor],
     sizes: Mapping[str, int],
-    given: Mapping[Expr, torch.Tensor] | None = None,
 ) -> torch.Tensor:
-    """The values of `root` over `axes`. `given` fixes the values of some subexpressions."""
-    values = dict(given or {})
-    nodes = postorder([root], lambda e: e not in values)
+    """The values of `root` over `axes`."""
+    values: dict[Expr, torch.Tensor] = {}
+    nodes = postorder([root])
     dims = list(dict.fromkeys([*axes, *(e for e in nodes if e.op == "axis")]))
     extents = [host_value(axis.extent, sizes) for axis in dims]
     for expr in nodes:
-        if expr in values:
-            continue
         args = [values[arg] for arg in expr.args]
         if expr.op == "axis":
             shape = [n if axis is expr else 1 for axis, n in zip(dims, extents, strict=True)]
@@ -62,9 +59,9 @@ def evaluate_expr(
             value = _load(tensors[expr.value].to(_wide(expr.dtype)), args)
         elif expr.op == "reduce":
             term = torch.broadcast_tensors(*args)[1]
-            value = _REDUCE[expr.value[0]](term, dims.index(expr.args[0]))
+            value = REDUCERS[expr.value[0]](term, dims.index(expr.args[0]))
         else:
-            value = _elementwise(expr, args)
+            value = elementwise(expr, args)
         values[expr] = value
     shape = extents[: len(axes)]
     return values[root].expand(shape + [1] * (len(dims) - len(axes))).reshape(shape).clone()
@@ -76,7 +73,7 @@ def _load(tensor: torch.Tensor, indices: list[torch.Tensor]) -> torch.Tensor:
     return tensor[tuple(i.clamp(0, n - 1) for i, n in zip(indices, tensor.shape, strict=True))]
 
 
-def _elementwise(expr: Expr, args: list[torch.Tensor]) -> torch.Tensor:
+def elementwise(expr: Expr, args: list[torch.Tensor]) -> torch.Tensor:
     if expr.op == "cast":
         return args[0].to(_wide(expr.dtype))
     if expr.op == "round":

@@ -10,7 +10,7 @@
 | the rest  | operands (`ops.py`)| a dtype for `round`, else `COARSE`/None |
 
 Floats are float32 or float64: a load widens a 16-bit element, a store narrows it, and only
-`round` rounds in between. A load out of bounds gives an unspecified value and never faults.
+`round` rounds in between. A load out of bounds gives zero or some element, and never faults.
 Build nodes through `build.py`, which keeps them in normal form.
 """
 

@@ -40,6 +40,11 @@ class Printer:
             self.texts[expr] = text, level
         return self.texts[root][0]
 
+    def take(self) -> list[str]:
+        """The lines that named things since the last call."""
+        lines, self.lines = self.lines, []
+        return lines
+
     def _operand(self, expr: Expr, level: int) -> str:
         text, own = self.texts[expr]
         return text if own >= level else f"({text})"
@@ -53,7 +58,7 @@ class Printer:
             return f"{self._operand(left, max(level, 2))} {symbol} {self._operand(right, level + 1)}", level
         if op in ("neg", "not"):
             return ("-" if op == "neg" else "~") + self._operand(expr.args[0], 7), 7
-        if op in ("const", "size", "var"):
+        if op in ("const", "size", "var", "param"):
             return str(value), _ATOM
         if op == "axis":
             return (f"{value}_{args[0]}" if value[0] == "r" and args[0].isalnum() else value), _ATOM

@@ -1,0 +1,127 @@
+"""Chooses the regions of a graph that warpsmith compiles."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from warpsmith.compiler.frontend.fx_tools import example
+from warpsmith.compiler.frontend.graph import LoweredGraph
+from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.program import Definition, closure
+from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage, partition
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.traits import Traits, traits_of
+
+LONG_ENOUGH = 1024  # a size that can change is planned for at least this, unless products sum over it
+
+
+@dataclass
+class Claim:
+    outputs: list[Tensor]
+    definitions: list[Definition]
+    stages: list[Stage]
+    why: str
+
+
+class Claims:
+    """`declined` says, for each definition that could have been compiled, why it was not."""
+
+    def __init__(self, graph: LoweredGraph, everything: bool) -> None:
+        self.graph, self.everything = graph, everything
+        required = self._required()
+        definitions = graph.builder.definitions
+        live = closure(definitions, required)
+        ranks = {tensor: n for n, tensor in enumerate(definitions)}
+        live_ranks = [ranks[d.tensor] for d in live]
+        deadlines = {t: at if at == math.inf else sum(r < at for r in live_ranks) - 1 for t, at in required.items()}
+        self.sizes = Sizes(self._planning_sizes())
+        self.traits = traits_of(live, self.sizes)
+        stages = partition(live, deadlines, self.sizes, graph.homes)
+        self.stored = {tensor for stage in stages for tensor in stage.stores if tensor in graph.homes}
+        self.declined: dict[Tensor, str] = {}
+        self.claims = list(self._claims(stages))
+
+    def _planning_sizes(self) -> dict[str, int]:
+        """The traced call may be a short one; regions must be drawn for the long ones too."""
+        examples = dict(self.graph.symbols.examples)
+        inputs = [tensor.shape for tensor in self.graph.inputs if len(tensor.shape) > 1]
+        widths = {shape[-1].value for shape in inputs if self.graph.builder.definitions and shape[-1].op == "size"}
+        lengths = {shape[-2].value for shape in inputs if shape[-2].op == "size"}
+        return {n: v if n in widths - lengths else max(v, LONG_ENOUGH) for n, v in examples.items()}
+
+    def _required(self) -> dict[Tensor, float]:
+        """The definitions that nodes outside the IR read, each with the first such position."""
+        graph = self.graph
+        required: dict[Tensor, float] = {}
+        for node, lowering in graph.lowerings.items():
+            outside = [u for u in node.users if u not in graph.lowerings or graph.lowerings[u].epoch != lowering.epoch]
+            if not outside:
+                continue
+            first = min(math.inf if user.op == "output" else graph.positions.get(user, 0) for user in outside)
+            holder: fx.Node | None = node
+            while holder in graph.lowerings and (base := graph.lowerings[holder].base):
+                # The view stays in the graph, so what it looks at must exist by then.
+                first, holder = min(first, graph.positions[holder]), base
+            value = graph.lowerings[holder].value if holder in graph.lowerings else None
+            if isinstance(value, Tensor) and value in graph.homes:
+                required[value] = min(required.get(value, math.inf), first)
+        return required
+
+    def _claims(self, stages: list[Stage]) -> Iterator[Claim]:
+        graph = self.graph
+        owners = {tensor: stage for stage in stages for tensor in stage.stores}
+        for stage in stages:
+            outputs = [tensor for tensor in stage.stores if tensor in graph.homes]
+            if not outputs:
+                continue
+            # Stored definitions that are no node's result belong to whoever reads them.
+            members = [stage]
+            for member in members:
+                inner = (owners[t] for t in member.reads if t in owners and t not in self.stored and t not in member.inlined)
+                members += [other for other in dict.fromkeys(inner) if other not in members]
+            inlined = {tensor for member in members for tensor in member.inlined}
+            definitions = [d for tensor, d in graph.builder.definitions.items() if tensor in inlined]
+            claimed, why = self._judge(definitions, outputs)
+            if claimed:
+                yield Claim(outputs, definitions, members, why)
+            else:
+                self.declined |= dict.fromkeys(inlined, why)
+
+    def _judge(self, definitions: list[Definition], outputs: list[Tensor]) -> tuple[bool, str]:
+        traits = self.traits
+        inside = {d.tensor for d in definitions}
+        nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
+        if saved := max(_unstored_matrices(definitions, inside, traits), default=0):
+            if not self.everything and any(self._vendor_attention(node) for node in nodes):
+                return False, "the vendor's own fused kernel is as fast"
+            shape = "an intermediate matrix" if self.graph.symbols.examples else f"a matrix of {saved:,} elements"
+            return True, f"reduces {shape} tile by tile without storing it"
+        if not self.everything:
+            return False, "no large intermediate to save: Inductor does as well"
+        work = [d for d in definitions if not traits[d.tensor].view]
+        products = [d for d in work if traits[d.tensor].product]
+        if len(products) == 1 and sum(traits[d.tensor].product is None for d in work) <= 1 and len(nodes) - sum(traits[t].view for t in inside if t in self.graph.homes) <= 1:
+            return False, "a plain product: the vendor library's"
+        return True, "fuses its operations into one pass over memory"
+
+    def _vendor_attention(self, node: fx.Node) -> bool:
+        unmasked = len(node.all_input_nodes) <= 3
+        half = example(node).dtype.itemsize == 2
+        return "scaled_dot_product_attention" in self.graph.lowerings[node].operations and unmasked and half
+
+
+def _unstored_matrices(definitions: list[Definition], inside: set[Tensor], traits: Mapping[Tensor, Traits]) -> Iterator[int]:
+    """The sizes of the matrices that are reduced as they are made, and that Inductor would store."""
+    for definition in definitions:
+        if definition.body.op != "reduce":
+            continue
+        for load in definition.loads:
+            tensor = traits[load.value].base or load.value
+            operand = traits[tensor]
+            from_product = any(feeder in inside for feeder in operand.feeders)
+            if from_product and (operand.wide or operand.contraction <= SHORT_CONTRACTION or operand.normalised or traits[definition.tensor].count * 1024 <= operand.count):
+                yield operand.count
+            elif tensor in inside and operand.wide and operand.sources and (operand.reduces or traits[definition.tensor].product):
+                yield operand.count

@@ -1,0 +1,95 @@
+"""Runs generated Triton on CPU tensors, to check it where there is no GPU. It is very slow.
+
+Triton's interpreter needs mending for that: it miscomputes bfloat16, has no libdevice, and runs
+only if it was chosen before Triton was imported. The patches last for one launch.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from warpsmith.compiler.emit.loading import execute
+from warpsmith.compiler.emit.source import Source
+
+
+def interpret(source: Source, blocks: int, args: Sequence[object]) -> None:
+    kernel = interpreter.InterpretedFunction(_module(source.text)[source.name].fn)
+    with _mended(), np.errstate(all="ignore"):
+        kernel[(blocks,)](*args)
+
+
+def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tensor]:
+    def call(*args: tl.tensor) -> tl.tensor:
+        data = function(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
+        return tl.tensor(interpreter.TensorHandle(data, args[0].dtype.scalar), args[0].type)
+
+    return call
+
+
+class _Libdevice(types.SimpleNamespace):
+    def __getattr__(self, name: str) -> Callable[..., tl.tensor]:
+        return _through_torch(torch.round if name == "rint" else getattr(torch, name))
+
+
+@functools.cache
+def _module(text: str) -> dict[str, Any]:
+    names = execute(text).__dict__
+    names["libdevice"] = _Libdevice()
+    if "coarse_tanh" in names:
+        names["coarse_tanh"] = _through_torch(torch.tanh)
+    return names
+
+
+def _widen(handle: Any) -> Any:
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+@contextlib.contextmanager
+def _mended() -> Iterator[None]:
+    builder, reduce = interpreter.InterpreterBuilder, interpreter.ReduceOps
+    cast, dot, apply, patch_tensor = builder.cast_impl, builder.create_dot, reduce.apply_impl, interpreter._patch_lang_tensor
+
+    def cast_impl(self: Any, source: Any, target: Any) -> Any:
+        if target.scalar != tl.bfloat16:
+            return cast(self, _widen(source), target)
+        bits = torch.tensor(source.data.astype(np.float32)).bfloat16().view(torch.int16).numpy()
+        return interpreter.TensorHandle(bits.view(np.uint16), tl.bfloat16)
+
+    def apply_impl(self: Any, tiles: Any) -> Any:
+        ours = {"maximum": np.max, "minimum": np.min}.get(self.combine_fn.fn.__name__)
+        return self.min_max(tiles[0], val_reduce_op=ours) if ours else apply(self, tiles)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
+        scope = interpreter._patch_lang(function.fn) if "core" in function.fn.__globals__ else None
+        try:
+            return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+        finally:
+            if scope is not None:
+                scope.restore()
+
+    with (
+        mock.patch.object(builder, "cast_impl", cast_impl),
+        mock.patch.object(builder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)),
+        mock.patch.object(reduce, "apply_impl", apply_impl),
+        mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor),
+        mock.patch.object(JITFunction, "__call__", call),
+        triton.knobs.runtime.scope(),
+    ):
+        triton.knobs.runtime.interpret = True
+        yield

@@ -1,0 +1,122 @@
+"""Joins a plan's kernels and a function that launches them into one file, free of warpsmith."""
+
+import ast
+from collections.abc import Iterator, Mapping, Sequence
+
+from warpsmith.compiler.emit.source import Window, number
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.ir.printer import signature
+from warpsmith.compiler.ir.program import Program
+from warpsmith.compiler.schedule.sizes import Sizes, stride_name
+from warpsmith.compiler.steps import Step
+
+_PYTHON = {
+    "add": "({0} + {1})", "sub": "({0} - {1})", "mul": "({0} * {1})", "div": "({0} / {1})",
+    "floordiv": "({0} // {1})", "mod": "({0} % {1})", "pow": "({0} ** {1})", "neg": "(-{0})",
+    "lt": "({0} < {1})", "le": "({0} <= {1})", "eq": "({0} == {1})", "ne": "({0} != {1})",
+    "and": "({0} & {1})", "or": "({0} | {1})", "not": "(not {0})", "where": "({1} if {0} else {2})",
+    "maximum": "max({0}, {1})", "minimum": "min({0}, {1})", "abs": "abs({0})",
+    "sqrt": "({0} ** 0.5)", "rsqrt": "({0} ** -0.5)",
+}  # fmt: skip
+_DESCRIPTOR = "from triton.tools.tensor_descriptor import TensorDescriptor"
+
+
+def standalone(
+    steps: Sequence[Step],
+    program: Program,
+    sizes: Sizes,
+    shaped: Mapping[str, tuple[int, int]],
+    extra: Sequence[str],
+    fixed: Mapping[str, int],
+) -> str:
+    imports = {"import torch": None}
+    functions: dict[str, None] = {}
+    for step in steps:
+        lines = step.source.text.splitlines()
+        start = 0
+        for statement in ast.parse(step.source.text).body:
+            text = "\n".join(lines[start : statement.end_lineno]).strip()
+            (functions if isinstance(statement, ast.FunctionDef) else imports)[text] = None
+            start = statement.end_lineno or start
+        if step.emitter == "triton" and any(isinstance(t, Window) for t in step.source.tensors.values()):
+            imports[_DESCRIPTOR] = None
+    run = _Launcher(program, sizes, fixed).lines(steps, shaped, extra)
+    return "\n\n\n".join(["\n".join(imports), *functions, "\n".join(run)]) + "\n"
+
+
+class _Launcher:
+    def __init__(self, program: Program, sizes: Sizes, fixed: Mapping[str, int]) -> None:
+        self.program, self.sizes, self.fixed = program, sizes, fixed
+        self.names = {tensor: tensor.name for tensor in program.inputs}
+
+    def python(self, expr: Expr) -> str:
+        if expr.op == "const":
+            return number(expr.value)
+        if expr.op == "size":
+            return str(expr.value)
+        args = [self.python(arg) for arg in expr.args]
+        if expr.op == "cast":
+            return f"{'float' if expr.dtype.is_floating_point else 'int'}({args[0]})"
+        if expr.op == "round":
+            return f"torch.tensor({args[0]}).to({expr.value}).item()"
+        if expr.op not in _PYTHON:
+            return f"torch.{expr.op}({', '.join(f'torch.tensor({arg})' for arg in args)}).item()"
+        return _PYTHON[expr.op].format(*args)
+
+    def listed(self, exprs: Sequence[Expr]) -> str:
+        return f"[{', '.join(map(self.python, exprs))}]"
+
+    def lines(self, steps: Sequence[Step], shaped: Mapping[str, tuple[int, int]], extra: Sequence[str]) -> Iterator[str]:
+        inputs = self.program.inputs
+        default = "cuda" if any(step.emitter == "triton" for step in steps) else "cpu"
+        yield f"def run({', '.join([*self.names.values(), *extra])}):"
+        yield f'    """Takes {"; ".join(map(signature, inputs)) or "no tensors"}."""'
+        yield f"    device = {f'{inputs[0].name}.device' if inputs else repr(default)}"
+        yield from (f"    {name} = in{n}.shape[{dim}]" for name, (n, dim) in shaped.items())
+        for tensor in inputs:
+            free = {size.value for size in find(self.sizes.strides_of(tensor), "size")}
+            for dim in range(len(tensor.shape)):
+                if stride_name(tensor, dim) in free:
+                    yield f"    {stride_name(tensor, dim)} = {tensor.name}.stride({dim})"
+        yield "    # The kernels rely on these."
+        for tensor in inputs:
+            name, strides = tensor.name, self.listed(self.sizes.strides_of(tensor))
+            yield f"    assert ({name}.dtype, list({name}.shape)) == ({tensor.dtype}, {self.listed(tensor.shape)})"
+            yield f"    assert all(n < 2 or a == b for n, a, b in zip({name}.shape, {name}.stride(), {strides}))"
+        yield from (f"    assert {name} == {value}" for name, value in self.fixed.items())
+        yield from (f"    assert {self.python(guard)}" for guard in self.sizes.guards)
+        for step in steps:
+            yield from self._allocate(step.kernel.written())
+            yield f"    {self._launch(step)}"
+        yield from self._allocate(self.program.outputs)
+        yield f"    return {', '.join(self.names[tensor] for tensor in self.program.outputs)}"
+
+    def _allocate(self, tensors: Sequence[Tensor]) -> Iterator[str]:
+        for tensor in tensors:
+            if tensor not in self.names:
+                name = self.names[tensor] = tensor.name.replace(".", "_")
+                layout = f"{self.listed(tensor.shape)}, {self.listed(self.sizes.strides_of(tensor))}"
+                yield f"    {name} = torch.empty_strided({layout}, dtype={tensor.dtype}, device=device)"
+
+    def _argument(self, tensor: Tensor | Window, step: Step) -> str:
+        if isinstance(tensor, Tensor):
+            return self.names[tensor]
+        base = self.names[tensor.tensor]
+        box = f"{self.listed([axis.extent for axis in tensor.axes])}, {self.listed(tensor.strides)}"
+        view = f"{base}.as_strided({box}, {base}.storage_offset() + {self.python(tensor.offset)})"
+        if step.emitter == "torch":
+            return view
+        return f"TensorDescriptor.from_tensor({view}, {[step.blocks.get(axis, 1) for axis in tensor.axes]})"
+
+    def _launch(self, step: Step) -> str:
+        source = step.source
+        arguments = [self._argument(tensor, step) for tensor in source.tensors.values()]
+        arguments += map(self.python, source.scalars.values())
+        settings = {name: step.blocks[axis] for name, axis in source.blocks.items()} | step.options
+        arguments += (f"{name}={value}" for name, value in settings.items())
+        counts = [
+            f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})" if axis in step.blocks else self.python(axis.extent)
+            for axis in step.kernel.grid
+        ]
+        grid = f"[({' * '.join(counts) or 1},)]" if step.emitter == "triton" else ""
+        return f"{source.name}{grid}(\n" + "".join(f"        {argument},\n" for argument in arguments) + "    )"

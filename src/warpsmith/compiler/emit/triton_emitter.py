@@ -1,0 +1,310 @@
+"""Prints tile loops as a Triton kernel."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.index_width import fits_32_bits, magnitude
+from warpsmith.compiler.emit.source import Emitter, Source, Value, Window, number, unproven, window
+from warpsmith.compiler.emit.triton_ops import helpers_for, template, type_name
+from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir.nodes import INDEX, Expr, find, postorder
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.tiles import Kernel, Loop
+from warpsmith.measure.devices import Device
+
+IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+GROUP = 8  # rows of blocks that run together, so that both operands of a product stay cached
+
+
+def emit_triton(kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool) -> Source:
+    return _TritonEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
+
+
+class _TritonEmitter(Emitter):
+    def __init__(self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool):
+        super().__init__(kernel, sizes, name)
+        self.device, self.descriptors, self.tf32 = device, descriptors, tf32
+        self.narrow = fits_32_bits(kernel, sizes)
+        self.padded: set[Expr] = set()
+        self.vectorised: set[str] = set()  # lengths whose divisibility lets loads be wide
+        self.literals = {a.extent for a, t in kernel.tiles.items() if t.place == "whole" and a.extent.op == "const"}
+
+    def emit(self) -> Source:
+        self._open_grid()
+        for axis, tile in self.kernel.tiles.items():
+            if tile.place == "whole":
+                self._open(axis, None, tile.padded)
+        self.statements(self.kernel.body)
+        source = self.source
+        parameters = [*source.tensors, *source.scalars, *(f"{name}: tl.constexpr" for name in source.blocks)]
+        source.general = [name for name in source.scalars if name.startswith("n_") and name not in self.vectorised]
+        body = "\n".join(self.lines)
+        head = [*self.header(), f"@triton.jit(do_not_specialize={source.general})", f"def {source.name}({', '.join(parameters)}):"]
+        source.text = "\n\n".join([IMPORTS, *helpers_for(body), "\n".join([*head, body, ""])])
+        return source
+
+    def _count(self, axis: Expr) -> str:
+        if self.kernel.tiles[axis].knob == "one":
+            return self.length(axis)
+        return f"tl.cdiv({self.length(axis)}, {self.block(axis)})"
+
+    def _open_grid(self) -> None:
+        """One grid dimension serves all axes: the others are limited to 65,535 blocks."""
+        grid = list(self.kernel.grid)
+        self.line("block = tl.program_id(0)")
+        tiled = self.kernel.dims(frozenset(grid))
+        if len(tiled) == 2 and find(self.kernel.exprs(), "dot"):
+            rows, cols = tiled
+            self.line(f"tall, wide = {self._count(rows)}, {self._count(cols)}")
+            self.line(f"first_row = block % (tall * wide) // ({GROUP} * wide) * {GROUP}")
+            self.line(f"rank = block % (tall * wide) % ({GROUP} * wide)")
+            self.line(f"height = tl.minimum(tall - first_row, {GROUP})")
+            self._open(rows, "(first_row + rank % height)", True)
+            self._open(cols, "(rank // height)", True)
+            grid = [axis for axis in grid if axis not in tiled]
+            self.line("block = block // (tall * wide)")
+        for axis in reversed(grid):
+            count = self._count(axis)
+            place = "block" if axis is grid[0] else f"(block % {count})"
+            if self.kernel.skips and axis in tiled:
+                # Under most masks later rows see more tiles, so they should start first.
+                place = f"({count} - 1 - {place})"
+            self._open(axis, place, self.kernel.tiles[axis].padded)
+            if axis is not grid[0]:
+                self.line(f"block = block // {count}")
+
+    def _open(self, axis: Expr, tile: str | None, padded: bool) -> None:
+        name = axis.value
+        if tile is not None and not self.narrow:
+            tile = f"tl.cast({tile}, tl.int64)"
+        if self.kernel.tiles[axis].knob == "one":
+            self.line(f"{name} = {tile}")
+            return
+        lanes = f"tl.arange(0, {self.block(axis)})"
+        if tile is None:
+            self.line(f"{name} = {lanes}" + ("" if self.narrow else ".to(tl.int64)"))
+        else:
+            self.line(f"{name}_start = {tile} * {self.block(axis)}")
+            self.line(f"{name} = {name}_start + {lanes}")
+        self.padded.discard(axis)
+        if padded:
+            self.padded.add(axis)
+            self.line(f"{name}_inside = {name} < {self.length(axis)}")
+
+    @contextlib.contextmanager
+    def loop(self, loop: Loop, spans: list[tuple[str, str]]) -> Iterator[None]:
+        step = f"{loop.axis.value}_tile"
+        start, stop = spans[0] if spans else ("0", self._count(loop.axis))
+        tile = step
+        if len(spans) == 2:
+            # One loop serves both ranges, so that the body is compiled once.
+            jump = self.fresh(f"{spans[1][0]} - {stop}").text
+            tile, stop = f"({step} + tl.where({step} < {stop}, 0, {jump}))", f"{spans[1][1]} - {jump}"
+        iterator = f"tl.range({start}, {stop}, num_stages=1)" if loop.rare else f"range({start}, {stop})"
+        self.line(f"for {step} in {iterator}:")
+        with self.indented():
+            self._open(loop.axis, tile, loop.padded)
+            yield
+
+    def constant(self, expr: Expr) -> Value:
+        value = build.representable(expr) if expr.dtype.is_floating_point else expr.value
+        ordinary = expr.dtype == torch.float32 and not 0 < abs(value) < 2e-38 and repr(value) != "-0.0"
+        if ordinary or expr.dtype == torch.int32 or (expr.dtype == INDEX and self.narrow):
+            return Value(number(value))
+        return self.fresh(f"tl.full((), {number(value)}, {type_name(expr.dtype)})")
+
+    def host_value(self, name: str, expr: Expr) -> Value:
+        if expr.dtype == torch.float32 or (expr.dtype == INDEX and self.narrow):
+            return Value(name)
+        return self.fresh(f"tl.cast({name}, {type_name(expr.dtype)})")
+
+    def positions(self, axis: Expr) -> Value:
+        return Value(axis.value, self.kernel.dims(axis.axes))
+
+    def _full_width(self, expr: Expr) -> Value:
+        """An int64 value in 64 bits, though positions are otherwise held in 32."""
+        value = self.value(expr)
+        if self.narrow and magnitude(expr) is not None:
+            return self.fresh(f"tl.cast({value.text}, tl.int64)", value.dims)
+        return value
+
+    def elementwise(self, expr: Expr) -> Value:
+        first = expr.args[0]
+        if expr.op == "inside":
+            return Value(f"{first.value}_inside", (first,))
+        if expr.op == "checked":
+            return self._full_width(first)
+        if expr.op in ("cast", "round"):
+            value = self.value(first)
+            text = f"tl.cast({value.text}, {type_name(expr.value or expr.dtype)})"
+            return self.fresh(text + (".to(tl.float32)" if expr.op == "round" else ""), value.dims)
+        widen = expr.dtype == INDEX and magnitude(expr) is None
+        args = [self._full_width(arg) if widen else self.value(arg) for arg in expr.args]
+        pattern = template(expr, self.device)
+        if "libdevice" in pattern or "_rn" in pattern or pattern.startswith("float_"):
+            # These take tensors only, and none of them broadcasts.
+            dims = self.join(args)
+            return self.fresh(pattern.format(*(self._spread(arg, dims, expr.dtype) for arg in args)), dims)
+        if first.dtype == torch.bool and expr.op in ("lt", "le"):
+            args = [self.fresh(f"{arg.text}.to(tl.int8)", arg.dims) for arg in args]
+        dims = self.join(args)
+        text = pattern.format(*(self.align(arg, dims) for arg in args))
+        if expr.dtype in (torch.uint8, torch.int8, torch.int16):
+            text = f"({text}).to({type_name(expr.dtype)})"
+        return self.fresh(text, dims)
+
+    def _shape(self, dims: Sequence[Expr]) -> str:
+        return f"[{', '.join(self.block(axis) for axis in dims)}]"
+
+    def _spread(self, value: Value, dims: Sequence[Expr], dtype: torch.dtype) -> str:
+        if not value.dims:
+            return f"tl.full({self._shape(dims)}, {value.text}, {type_name(dtype)})"
+        if tuple(dims) == value.dims:
+            return value.text
+        return f"tl.broadcast_to({self.align(value, dims)}, {self._shape(dims)})"
+
+    def initial(self, var: Expr, value: Value) -> str:
+        return self._spread(value, self.kernel.dims(var.axes), var.dtype)
+
+    def across(self, expr: Expr, term: Value) -> Value:
+        axis, kind = expr.args[0], expr.value[0]
+        term = self._full_width(expr.args[1])
+        dims = self.join([term, Value("", (axis,))])
+        tile, dim = self._spread(term, dims, expr.dtype), dims.index(axis)
+        if expr.dtype == torch.bool:
+            text = f"tl.{kind}({tile}.to(tl.int32), {dim}) != 0"
+        elif not expr.dtype.is_floating_point:
+            text = f"tl.{kind}({tile}, {dim}).to({type_name(expr.dtype)})"
+        else:
+            text = f"tl.sum({tile}, {dim})" if kind == "sum" else f"tl.reduce({tile}, {dim}, {kind}imum)"
+        return self.fresh(text, tuple(a for a in dims if a is not axis))
+
+    def dot(self, expr: Expr, left: Value, right: Value) -> Value:
+        axis, precision = expr.args[0], expr.value[1]
+        dims = self.kernel.dims(expr.axes)
+        operands = list(zip(expr.args[1:], (left, right), strict=True))
+        if dims[0] not in operands[0][0].axes:
+            operands.reverse()
+        texts = []
+        for (operand, value), wanted in zip(operands, ((dims[0], axis), (axis, dims[1])), strict=True):
+            own = self.kernel.dims(frozenset(wanted))
+            text = self._spread(value, own, expr.dtype)
+            if precision is not None:
+                as_loaded = operand.op == "load" and operand.value.dtype == precision and value.dims == own
+                text = f"{value.text}_raw" if as_loaded and not find([operand], "checked") else f"{text}.to({type_name(precision)})"
+            texts.append(text if own == wanted else f"tl.trans({text})")
+        if precision is None:
+            split = "tf32" if self.tf32 else "tf32x3"
+            texts.append(f'input_precision="{split if self.device.capability >= 80 else "ieee"}"')
+        return self.fresh(f"tl.dot({', '.join(texts)})", dims)
+
+    def _sum(self, position: Expr) -> list[Value]:
+        """The terms of an index. Steps that depend on sizes are parameters, not text."""
+        terms = []
+        for part, step in index.linear(position).items():
+            literal = step in self.literals or step is build.ONE
+            factor = self.value(step) if literal else self.host_value(self.scalar(step), step)
+            value = factor if part is None else self.value(part)
+            scaled = part is not None and step is not build.ONE
+            terms.append(Value(f"{self.align(value, value.dims)}{f' * {factor.text}' * scaled}", value.dims))
+        return sorted(terms, key=lambda term: len(term.dims))
+
+    def _added(self, terms: Sequence[Value], dims: Sequence[Expr]) -> list[str]:
+        wrapped = (Value(f"({t.text})" if " " in t.text and t.dims and len(t.dims) < len(dims) else t.text, t.dims) for t in terms)
+        return [self.align(term, dims) for term in wrapped]
+
+    def _in_bounds(self, at: Expr, extent: Expr) -> list[Value]:
+        if at.op == "floordiv" and at.args[1].on_host and index.less(build.ZERO, at.args[1]):
+            return self._in_bounds(at.args[0], build.mul(extent, at.args[1]))
+        if at.reads:
+            value = self.value(at)
+        else:
+            terms = self._sum(at)
+            value = self.fresh(" + ".join(self._added(terms, self.join(terms))) or "0", self.join(terms))
+        tests = [f"({value.text} < {self.scalar(extent)})"]
+        if not self.sizes.nonnegative(at):
+            tests.append(f"({value.text} >= 0)")
+        return [Value(test, value.dims) for test in tests]
+
+    def _pointer(self, access: Expr) -> tuple[Value, str]:
+        """The addresses of a tile, and the keyword argument that masks them."""
+        address = self.sizes.address(access)
+        terms = self._sum(address)
+        for at, stride in zip(access.args, self.sizes.strides_of(access.value), strict=True):
+            if at.reads:
+                value = self.value(at)
+                step = "" if stride is build.ONE else f" * {self.scalar(stride)}"
+                terms.append(Value(value.text + step, value.dims))
+        dims = self.kernel.dims(access.axes)
+        masks = [Value(f"{axis.value}_inside", (axis,)) for axis in dims if axis in self.padded]
+        masks += [test for at, extent in unproven(access, self.sizes) for test in self._in_bounds(at, extent)]
+        for part, step in index.linear(address).items():
+            if part is not None and step is build.ONE:
+                self.vectorised.update(f"n_{axis.value}" for axis in part.axes)
+        text = " + ".join([self.tensor(access.value), *self._added(terms, dims)])
+        if self.join(terms) != dims:
+            text += f" + tl.zeros({self._shape(dims)}, tl.int32)"
+        mask = " & ".join(self.align(mask, dims) for mask in masks)
+        return Value(text, dims), f", mask={mask}" if mask else ""
+
+    def _described(self, load: Expr) -> Window | None:
+        """The load as a box that the copy engine can fetch, contiguous axis last."""
+        box = window(load, self.sizes) if self.descriptors else None
+        dims = self.kernel.dims(load.axes)
+        if box is None or len(dims) != 2 or len(box.axes) > 5 or load.value in self.sizes.unaligned:
+            return None
+        steps = dict(zip(box.axes, box.strides, strict=True))
+        axes = sorted(box.axes, key=lambda axis: (axis in dims, steps[axis] is build.ONE, axis.value))
+        if steps[axes[-1]] is not build.ONE or not load.value.dtype.is_floating_point:
+            return None
+        in_products = {a for dot in find(self.kernel.exprs(), "dot") for x in dot.args for a in x.axes}
+        if not in_products >= set(dims):
+            return None  # other blocks may be under 16 bytes or over 256 elements
+        unit = 16 // load.value.dtype.itemsize
+        needs = [build.apply("eq", build.apply("mod", n, unit), 0) for n in (box.offset, *(steps[a] for a in axes[:-1]))]
+        if not self.sizes.holds(build.every([*needs, *(build.apply("gt", a.extent, 0) for a in axes)])):
+            return None
+        return dataclasses.replace(box, axes=tuple(axes), strides=tuple(steps[axis] for axis in axes))
+
+    def load(self, expr: Expr) -> Value:
+        dtype = expr.value.dtype
+        type_name(dtype)
+        dims = self.kernel.dims(expr.axes)
+        if box := self._described(expr):
+            tiles = self.kernel.tiles
+            starts = ["0" if tiles[a].place == "whole" else a.value + "_start" * (a in dims) for a in box.axes]
+            starts = starts if self.narrow else [f"tl.cast({start}, tl.int32)" for start in starts]
+            text = f"{self.windowed(box)}.load([{', '.join(starts)}])"
+            text += f".reshape({self._shape(box.axes[-2:])})" if len(box.axes) > 2 else ""
+            text = text if box.axes[-2:] == dims else f"tl.trans({text})"
+        else:
+            pointer, mask = self._pointer(expr)
+            text = f"tl.load({pointer.text}{mask}{', other=0' * bool(mask)})"
+        if dtype == expr.dtype:
+            value = self.fresh(f"{text} != 0" if dtype == torch.bool else text, dims)
+        else:
+            self.line(f"t{self.temporaries + 1}_raw = {text}")
+            value = self.fresh(f"t{self.temporaries + 1}_raw.to(tl.float32)", dims)
+        return self._poisoned(expr, value) if dtype.is_floating_point else value
+
+    def _poisoned(self, load: Expr, value: Value) -> Value:
+        """A kernel cannot raise, so an index from data that is out of range reads NaN."""
+        checks = [e for e in postorder(load.args, lambda e: e.op != "load") if e.op == "checked"]
+        tests = [test for check in checks for test in self._in_bounds(*check.args)]
+        if not tests:
+            return value
+        fine = " & ".join(self.align(test, value.dims) for test in tests)
+        # Padding must stay zero: products rely on it.
+        outside = [self.align(Value(f"(~{a.value}_inside)", (a,)), value.dims) for a in value.dims if a in self.padded]
+        return self.fresh(f'tl.where({" | ".join([f"({fine})", *outside])}, {value.text}, float("nan"))', value.dims)
+
+    def store(self, target: Expr, value: Value) -> None:
+        if not set(value.dims) <= target.axes:
+            raise Unsupported("a stored value varies along an axis that its tensor lacks")
+        pointer, mask = self._pointer(target)
+        tile = self.align(value, pointer.dims)
+        self.line(f"tl.store({pointer.text}, tl.cast({tile}, {type_name(target.value.dtype)}){mask})")

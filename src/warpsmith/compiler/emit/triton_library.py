@@ -1,0 +1,55 @@
+"""What generated Triton kernels call. A kernel's file gets a copy of the functions that it uses."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def floor_divide(a, b):
+    # Triton's integer division truncates.
+    quotient = a // b
+    return tl.where((a % b != 0) & ((a < 0) != (b < 0)), quotient - 1, quotient)
+
+
+@triton.jit
+def remainder(a, b):
+    rest = a % b
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def float_remainder(a, b):
+    rest = libdevice.fmod(a, b)
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@triton.jit
+def float_floor_divide(a, b):
+    # floor(a / b) is one too high where the quotient rounds up to a whole number.
+    rest = libdevice.fmod(a, b)
+    quotient = tl.div_rn(a - rest, b)
+    quotient = tl.where((rest != 0) & ((rest < 0) != (b < 0)), quotient - 1, quotient)
+    return tl.where(b == 0, tl.div_rn(a, b), libdevice.rint(quotient))
+
+
+@triton.jit
+def negate(x):
+    # Triton computes 0 - x, which loses the sign of a zero.
+    return x * -1.0
+
+
+@triton.jit
+def coarse_tanh(x):
+    # One instruction, with a relative error of 2**-11: under bfloat16's own rounding.
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

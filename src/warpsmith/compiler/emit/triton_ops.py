@@ -1,0 +1,83 @@
+"""How Triton spells each operation and type."""
+
+import ast
+import functools
+import re
+from importlib import resources
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.ir import index
+from warpsmith.compiler.ir.nodes import COARSE, Expr
+from warpsmith.measure.devices import Device
+
+_TYPES = {
+    torch.bool: "int1", torch.uint8: "uint8", torch.int8: "int8", torch.int16: "int16",
+    torch.int32: "int32", torch.int64: "int64",
+    torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32",
+}  # fmt: skip
+
+_COMMON = {
+    "add": "{0} + {1}", "sub": "{0} - {1}", "mul": "{0} * {1}",
+    "and": "{0} & {1}", "or": "{0} | {1}", "xor": "{0} ^ {1}", "not": "~{0}",
+    "lt": "{0} < {1}", "le": "{0} <= {1}", "eq": "{0} == {1}", "ne": "{0} != {1}",
+    "abs": "tl.abs({0})", "where": "tl.where({0}, {1}, {2})",
+}  # fmt: skip
+_INTEGER = {
+    "neg": "-{0}", "maximum": "tl.maximum({0}, {1})", "minimum": "tl.minimum({0}, {1})",
+    "truncdiv": "{0} // {1}", "fmod": "{0} % {1}",
+    "floordiv": "floor_divide({0}, {1})", "mod": "remainder({0}, {1})",
+}  # fmt: skip
+_LIBDEVICE = "exp expm1 log log2 log1p rsqrt sin cos tan tanh atan erf erfc floor ceil trunc"
+_FLOAT = {
+    **{name: f"libdevice.{name}({{0}})" for name in _LIBDEVICE.split()},
+    "neg": "negate({0})", "div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})",
+    "maximum": "maximum({0}, {1})", "minimum": "minimum({0}, {1})",
+    "exp2": "tl.exp2({0})", "nearest": "libdevice.rint({0})",
+    "pow": "libdevice.pow({0}, {1})", "fmod": "libdevice.fmod({0}, {1})",
+    "floordiv": "float_floor_divide({0}, {1})", "mod": "float_remainder({0}, {1})",
+    "truncdiv": "libdevice.trunc(tl.div_rn({0}, {1}))",
+}  # fmt: skip
+_COARSE = {"div": "{0} / {1}", "exp": "tl.exp({0})", "sqrt": "tl.sqrt({0})"}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    if dtype not in _TYPES:
+        raise Unsupported(f"Triton kernels are not generated for {dtype}")
+    return f"tl.{_TYPES[dtype]}"
+
+
+def template(expr: Expr, device: Device) -> str:
+    op, first = expr.op, expr.args[0]
+    if expr.args[-1].dtype.is_floating_point:
+        if op == "tanh" and expr.value == COARSE and device.capability >= 75:
+            return "coarse_tanh({0})"
+        # The fast exponential's error is that of rounding its argument once more.
+        rounded = op == "exp" and _is_rounded(first)
+        found = _COARSE.get(op) if expr.value == COARSE or rounded else None
+        found = found or _FLOAT.get(op)
+    else:
+        signless = all(index.is_index(x) and index.nonnegative(index.poly(x)) for x in expr.args)
+        found = _INTEGER.get({"floordiv": "truncdiv", "mod": "fmod"}.get(op, op) if signless else op)
+    if found is None and op not in _COMMON:
+        raise Unsupported(f"Triton has no `{op}` for {expr.dtype}")
+    return found or _COMMON[op]
+
+
+def _is_rounded(expr: Expr) -> bool:
+    if expr.op == "neg":
+        return _is_rounded(expr.args[0])
+    return expr.op in ("add", "across", "dot") and not any(arg.op == "const" for arg in expr.args)
+
+
+@functools.cache
+def _library() -> dict[str, str]:
+    text = resources.files(__package__).joinpath("triton_library.py").read_text(encoding="utf-8")
+    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    return {f.name: f"@triton.jit\n{ast.get_source_segment(text, f)}\n" for f in functions}
+
+
+def helpers_for(body: str) -> list[str]:
+    """The text of the library functions that `body` mentions."""
+    return [text for name, text in _library().items() if re.search(rf"(?<![\w.]){name}[(,)]", body)]

@@ -1,0 +1,78 @@
+"""Compiles generated Triton for a target, with or without that GPU present, and launches it."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.loading import load_module
+from warpsmith.compiler.emit.source import Source, Window
+from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.measure.devices import Device
+
+VERSION = triton.__version__
+_POINTEES = {
+    torch.bool: "u1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32",
+    torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32",
+}  # fmt: skip
+_ALIGNED = [["tt.divisibility", 16]]
+_loading = threading.Lock()
+
+__all__ = ["VERSION", "Binaries", "TensorDescriptor"]
+
+
+class Binaries:
+    """One kernel and schedule, compiled for each pattern of integer widths and alignments met."""
+
+    def __init__(
+        self,
+        source: Source,
+        blocks: Mapping[Expr, int],
+        unaligned: set[Tensor],
+        options: Mapping[str, int],
+        device: Device,
+    ) -> None:
+        self.source, self.blocks, self.unaligned = source, blocks, unaligned
+        self.options, self.device = dict(options), device
+        self.compiled: dict[tuple[tuple[str, bool], ...], Any] = {}
+
+    def get(self, scalars: Sequence[float]) -> Any:
+        """The compiled kernel for these values of its scalar parameters."""
+        kinds = tuple(
+            ("fp32", False)
+            if isinstance(value, float)
+            else ("i32" if abs(value) < 2**31 else "i64", value % 16 == 0 and name not in self.source.general)
+            for name, value in zip(self.source.scalars, scalars, strict=True)
+        )
+        if kinds not in self.compiled:
+            self.compiled[kinds] = self._compile(kinds)
+        return self.compiled[kinds]
+
+    def _compile(self, scalars: Sequence[tuple[str, bool]]) -> Any:
+        source = self.source
+        kinds = [*map(self._tensor_kind, source.tensors.values()), *scalars]
+        signature = {name: kind for name, (kind, _) in zip([*source.tensors, *source.scalars], kinds, strict=True)}
+        signature |= dict.fromkeys(source.blocks, "constexpr")
+        constants = {name: self.blocks[axis] for name, axis in source.blocks.items()}
+        attributes = {(n,): _ALIGNED for n, (_, aligned) in enumerate(kinds) if aligned}
+        with _loading:
+            function = getattr(load_module(source.text), source.name)
+            tree = ASTSource(function, signature, constants, attributes)
+        device = self.device
+        target = GPUTarget("cuda", device.capability, 32) if device.capability else GPUTarget("hip", device.arch, 64)
+        compiled = triton.compile(tree, target=target, options=self.options)
+        if compiled.metadata.shared > device.shared_bytes:
+            raise Unsupported(f"it needs {compiled.metadata.shared} bytes of shared memory")
+        return compiled
+
+    def _tensor_kind(self, tensor: Tensor | Window) -> tuple[str, bool]:
+        if isinstance(tensor, Tensor):
+            return f"*{_POINTEES[tensor.dtype]}", tensor not in self.unaligned
+        shape = ",".join(str(self.blocks.get(axis, 1)) for axis in tensor.axes)
+        return f"tensordesc<{_POINTEES[tensor.tensor.dtype]}[{shape}]>", False

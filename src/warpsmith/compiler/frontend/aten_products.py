@@ -1,0 +1,160 @@
+"""Rules for sums of products, and for the operations built around them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.aten_reductions import Over, norm, square
+from warpsmith.compiler.frontend.rules import Call, Number, number, put, read, rule
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.shapes import unflatten
+
+
+def _contract(extent: Expr, dtype: torch.dtype, operands: Callable[[Expr], Sequence[Expr]]) -> Expr:
+    if not dtype.is_floating_point:
+        raise Unsupported("a product of integers")
+    axis = build.axis("over", extent)
+    return build.reduce("sum", axis, build.product(operands(axis), dtype), dtype)
+
+
+def _matmul_at(a: Tensor, b: Tensor, at: Sequence[Expr]) -> Expr:
+    rest = list(at)
+    column = [rest.pop()] if len(b.shape) > 1 else []
+    row = [rest.pop()] if len(a.shape) > 1 else []
+    return _contract(a.shape[-1], a.dtype, lambda k: (read(a, [*rest, *row, k]), read(b, [*rest, k, *column])))
+
+
+@rule("matmul mm.default bmm.default mv dot")
+def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return call.define(lambda *at: _matmul_at(a, b, at))
+
+
+@rule("addmm.default baddbmm.default")
+def _addmm(call: Call, c: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    def body(*at: Expr) -> Expr:
+        value = call.apply("mul", _matmul_at(a, b, at), number(alpha, a.dtype))
+        # With beta = 0 the added tensor is not read: it may be uninitialised.
+        return value if beta == 0 else build.add(value, build.mul(read(c, at), number(beta, a.dtype)))
+
+    return call.define(body)
+
+
+@rule("linear")
+def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if len(weight.shape) != 2:
+        raise Unsupported("a weight that is no matrix")
+
+    def body(*at: Expr) -> Expr:
+        value = _contract(x.shape[-1], x.dtype, lambda k: (read(x, [*at[:-1], k]), read(weight, [at[-1], k])))
+        return value if bias is None else build.add(value, read(bias, at, x.dtype))
+
+    return call.define(body)
+
+
+Labelled = tuple[Tensor, list[str]]
+
+
+def _labels(text: str, rank: int) -> list[str]:
+    before, dots, after = text.partition("...")
+    hidden = rank - len(before) - len(after) if dots else 0
+    return [*before, *(str(n) for n in range(hidden, 0, -1)), *after]
+
+
+@rule("einsum")
+def _einsum(call: Call, equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None) -> Tensor:
+    if any(x.dtype != call.dtype for x in tensors):
+        raise Unsupported("operands of mixed types")
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    operands = [(x, _labels(text, len(x.shape))) for x, text in zip(tensors, left.split(","), strict=True)]
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in set(left) if c.isalpha() and left.count(c) == 1))
+    output = _labels(right, len(call.shape))
+    order = list(path or ())
+    while len(operands) > 2:
+        pair = sorted(order[:2] or (0, 1), reverse=True)
+        chosen = [operands.pop(n) for n in pair][::-1]
+        needed = {*output, *(label for _, labels in operands for label in labels)}
+        kept = list(dict.fromkeys(label for _, labels in chosen for label in labels if label in needed))
+        operands.insert(len(operands) if order else 0, (_contract_labelled(call, chosen, kept), kept))
+        order = order[2:]
+    return _contract_labelled(call, operands, output)
+
+
+def _contract_labelled(call: Call, operands: Sequence[Labelled], kept: Sequence[str]) -> Tensor:
+    extents: dict[str, Expr] = {}
+    for x, labels in operands:
+        for label, extent in zip(labels, x.shape, strict=True):
+            if extents.get(label, build.ONE) is build.ONE:
+                extents[label] = extent
+    summed = {label: extent for label, extent in extents.items() if label not in kept}
+
+    def body(*at: Expr) -> Expr:
+        def factors(k: Expr) -> list[Expr]:
+            indices = dict(zip([*kept, *summed], [*at, *unflatten(k, [*summed.values()])], strict=True))
+            return [read(x, [indices[label] for label in labels]) for x, labels in operands]
+
+        return _contract(build.product(summed.values()), call.dtype, factors)
+
+    return call.builder.define([extents[label] for label in kept], call.dtype, body)
+
+
+@rule("cdist")
+def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
+    width = a.shape[-1]
+
+    def points(at: Sequence[Expr], k: Expr) -> tuple[Expr, Expr]:
+        return read(a, [*at[:-1], k]), read(b, [*at[:-2], at[-1], k])
+
+    many = max(call.example(a.shape[-2]), call.example(b.shape[-2])) > 25
+    if order == 2 and call.example(width) > 4 and (mode == 1 or (many and not mode)):
+        # Eager takes this faster and less exact way under the same conditions.
+        lengths = [Over(call, x.shape, -1).reduce("sum", lambda at, x=x: square(read(x, at))) for x in (a, b)]  # type: ignore[misc]
+
+        def body(*at: Expr) -> Expr:
+            both = build.add(lengths[0]([*at[:-1], build.ZERO]), lengths[1]([*at[:-2], at[-1], build.ZERO]))
+            cross = _contract(width, a.dtype, lambda k: points(at, k))
+            return build.apply("sqrt", build.apply("maximum", build.sub(both, build.mul(cross, 2)), 0))
+
+        return call.define(body)
+    over = Over(call, [*call.shape, width], -1)
+    return over.result(norm(over, lambda at: build.sub(*points(at[:-1], at[-1])), order))
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Number | None, grouped: bool
+) -> Tensor:
+    if dropout:
+        raise Unsupported("it drops out at random")
+    define, wide = call.builder.define, compute_dtype(q.dtype)
+    shape = (*call.shape[:-1], k.shape[-2])
+    factor = build.div(1.0, build.apply("sqrt", build.cast(q.shape[-1], wide))) if scale is None else number(scale, wide)
+
+    def shared(x: Tensor, at: Sequence[Expr]) -> Expr:
+        if grouped:
+            at = put(at, len(at) - 3, build.apply("floordiv", at[-3], build.apply("floordiv", shape[-3], x.shape[-3])))
+        return read(x, at)
+
+    def score(*at: Expr) -> Expr:
+        value = _contract(q.shape[-1], q.dtype, lambda d: (read(q, [*at[:-1], d]), shared(k, [*at[:-2], at[-1], d])))
+        value = build.mul(value, factor)
+        if mask is not None and mask.dtype == torch.bool:
+            value = build.where(read(mask, at), value, -math.inf)
+        elif mask is not None:
+            value = build.add(value, read(mask, at, wide))
+        return build.where(build.apply("le", at[-1], at[-2]), value, -math.inf) if causal else value
+
+    scores = define(shape, wide, score)
+    peak, total = Over(call, shape, -1).softmax_parts(lambda at: read(scores, at))
+
+    def weight(*at: Expr) -> Expr:
+        value = build.mul(build.apply("exp", build.sub(read(scores, at), peak(at))), build.div(1.0, total(at)))
+        return build.where(build.apply("eq", peak(at), -math.inf), 0, value)  # a row that sees nothing
+
+    weights = define(shape, q.dtype, weight)
+    return call.define(
+        lambda *at: _contract(k.shape[-2], q.dtype, lambda j: (read(weights, [*at[:-1], j]), shared(v, [*at[:-2], j, at[-1]])))
+    )

@@ -1,0 +1,240 @@
+"""Rules for reductions, and for the normalisations and losses that are made of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.aten_elementwise import mapped
+from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule, wrap
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.shapes import unflatten
+
+Element = Callable[[Sequence[Expr]], Expr]
+Dims = int | Sequence[int] | None
+LONG = 256  # a dimension this long is reduced by itself, not merged with its neighbours
+
+
+class Over:
+    """Reductions along some dimensions of one shape. Each result broadcasts back over them."""
+
+    def __init__(self, call: Call, shape: Sequence[Expr], dims: Dims) -> None:
+        self.call, self.shape = call, tuple(shape)
+        given = [dims] if isinstance(dims, int) else dims or range(len(shape))
+        self.dims = sorted({wrap(dim, len(shape)) for dim in given}) if shape else []
+
+    def count(self, dtype: torch.dtype) -> Expr:
+        return build.cast(build.product(self.shape[dim] for dim in self.dims), dtype)
+
+    def reduce(self, kind: str, element: Element) -> Element:
+        runs: list[list[int]] = []
+        for dim in reversed(self.dims):
+            short = runs and self.call.example(build.product(self.shape[d] for d in runs[-1])) < LONG
+            if runs and (kind.startswith("arg") or (short and runs[-1][0] == dim + 1)):
+                runs[-1].insert(0, dim)
+            else:
+                runs.append([dim])
+        shape = self.shape
+        for run in runs or [[]]:
+            shape = tuple(build.ONE if dim in run else n for dim, n in enumerate(shape))
+            element = self._reduce_run(kind, element, run, shape)
+        return element
+
+    def _reduce_run(self, kind: str, element: Element, run: list[int], shape: tuple[Expr, ...]) -> Element:
+        extents = [self.shape[dim] for dim in run]
+        axis = build.axis("over", build.product(extents))
+        moving = dict(zip(run, unflatten(axis, extents), strict=True))
+
+        def body(*at: Expr) -> Expr:
+            return build.reduce(kind, axis, element([moving.get(dim, i) for dim, i in enumerate(at)]))
+
+        dtype = INDEX if kind.startswith("arg") else element([build.ZERO] * len(shape)).dtype
+        tensor = self.call.builder.define(shape, dtype, body)
+        return lambda at: read(tensor, at)
+
+    def mean(self, element: Element, dtype: torch.dtype, correction: Number = 0) -> Element:
+        total = self.reduce("sum", element)
+        count = build.apply("maximum", build.sub(self.count(dtype), number(correction, dtype)), 0)
+        return lambda at: build.div(total(at), count)
+
+    def moments(self, x: Tensor, correction: Number) -> tuple[Element, Element]:
+        """The variance and the mean."""
+        mean = self.mean(lambda at: read(x, at), x.dtype)
+        return self.mean(lambda at: square(build.sub(read(x, at), mean(at))), x.dtype, correction), mean
+
+    def softmax_parts(self, element: Element) -> tuple[Element, Element]:
+        """The maximum, and the sum of exponentials about it."""
+        peak = self.reduce("max", element)
+        return peak, self.reduce("sum", lambda at: build.apply("exp", build.sub(element(at), peak(at))))
+
+    def result(self, element: Element, which: int = 0) -> Tensor:
+        """Define a result of the call, whether or not it keeps the reduced dimensions."""
+
+        def body(*at: Expr) -> Expr:
+            kept = iter(at)
+            spread = (build.ZERO if dim in self.dims else next(kept) for dim in range(len(self.shape)))
+            return element(at if len(at) == len(self.shape) else list(spread))
+
+        return self.call.define(body, which)
+
+
+def square(value: Expr) -> Expr:
+    return build.mul(value, value)
+
+
+def _converted(x: Tensor, dtype: torch.dtype) -> Element:
+    return lambda at: read(x, at) if x.dtype == dtype else exactly(read(x, at), dtype)
+
+
+@rule("sum.default sum.dim_IntList mean.default mean.dim")
+def _sum(call: Call, x: Tensor, *args: Any) -> Tensor:
+    over = Over(call, x.shape, args[0] if len(args) > 1 else None)
+    if call.dtype == torch.bool:
+        raise Unsupported("a sum into booleans")
+    element = _converted(x, call.dtype)
+    return over.result(over.reduce("sum", element) if call.name == "sum" else over.mean(element, call.dtype))
+
+
+@rule("amax amin max.default min.default any all argmax argmin")
+def _extreme(call: Call, x: Tensor, dims: Dims = None, *_: object) -> Tensor:
+    if call.name in ("any", "all") and dims == []:
+        raise Unsupported("a reduction over no dimensions")
+    over = Over(call, x.shape, dims)
+    kind = {"amax": "max", "amin": "min", "any": "max", "all": "min"}.get(call.name, call.name)
+    dtype = torch.bool if call.name in ("any", "all") else x.dtype
+    return over.result(over.reduce(kind, lambda at: read(x, at, dtype)))
+
+
+@rule("max.dim min.dim")
+def _extreme_and_place(call: Call, x: Tensor, dim: int, _: bool) -> list[Tensor]:
+    over = Over(call, x.shape, dim)
+    kinds = call.name, f"arg{call.name}"
+    return [over.result(over.reduce(kind, lambda at: read(x, at)), n) for n, kind in enumerate(kinds)]
+
+
+@rule("max.other min.other")
+def _pairwise_extreme(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return mapped(call, lambda x, y: build.apply(f"{call.name}imum", x, y), a, b)
+
+
+@rule("var.correction std.correction var_mean.correction std_mean.correction")
+def _variance(call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool) -> list[Tensor]:
+    over = Over(call, x.shape, dims)
+    variance, mean = over.moments(x, 1 if correction is None else correction)
+    spread = variance if call.name.startswith("var") else lambda at: build.apply("sqrt", variance(at))
+    return [over.result(element, n) for n, element in enumerate((spread, mean)[: len(call.results)])]
+
+
+def norm(over: Over, element: Element, order: float) -> Element:
+    def size(at: Sequence[Expr]) -> Expr:
+        return build.apply("abs", element(at))
+
+    if math.isinf(order):
+        return over.reduce("max" if order > 0 else "min", size)
+    if order == 1:
+        return over.reduce("sum", size)
+    if order == 2:
+        squares = over.reduce("sum", lambda at: square(element(at)))
+        return lambda at: build.apply("sqrt", squares(at))
+    if order <= 0:
+        raise Unsupported(f"a norm of order {order}")
+    powers = over.reduce("sum", lambda at: build.apply("pow", size(at), order))
+    return lambda at: build.apply("pow", powers(at), 1 / order)
+
+
+@rule("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
+def _norm(call: Call, x: Tensor, order: float | None, dims: Dims = None, *_: object) -> Tensor:
+    over = Over(call, x.shape, dims)
+    return over.result(norm(over, _converted(x, call.dtype), 2 if order is None else order))
+
+
+@rule("softmax.int _softmax log_softmax.int _log_softmax")
+def _softmax(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
+    element = _converted(x, call.dtype)
+    peak, total = Over(call, x.shape, dim).softmax_parts(element)
+
+    def body(*at: Expr) -> Expr:
+        shifted = build.sub(element(at), peak(at))
+        if "log" in call.name:
+            return build.sub(shifted, build.apply("log", total(at)))
+        return build.mul(call.apply("exp", shifted), build.div(1.0, total(at)))
+
+    return call.define(body)
+
+
+@rule("logsumexp.default")
+def _logsumexp(call: Call, x: Tensor, dims: Dims, _: bool) -> Tensor:
+    over = Over(call, x.shape, dims)
+    peak = over.reduce("max", lambda at: read(x, at, call.dtype))
+
+    def shift(at: Sequence[Expr]) -> Expr:
+        return build.where(build.apply("eq", build.apply("abs", peak(at)), math.inf), 0, peak(at))
+
+    total = over.reduce("sum", lambda at: build.apply("exp", build.sub(read(x, at, call.dtype), shift(at))))
+    return over.result(lambda at: build.add(build.apply("log", total(at)), shift(at)))
+
+
+def _normalised(centred: Expr, variance: Expr, eps: Number, weight: Expr | None, bias: Expr | None) -> Expr:
+    value = build.mul(centred, build.apply("rsqrt", build.add(variance, number(eps, centred.dtype))))
+    value = value if weight is None else build.mul(value, build.cast(weight, value.dtype))
+    return value if bias is None else build.add(value, build.cast(bias, value.dtype))
+
+
+def _optional(x: Tensor | None, at: Sequence[Expr]) -> Expr | None:
+    return None if x is None else read(x, at)
+
+
+@rule("layer_norm")
+def _layer_norm(call: Call, x: Tensor, shape: Sequence[Number], weight: Tensor | None, bias: Tensor | None, eps: Number, _: bool) -> Tensor:
+    variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x, 0)
+    return call.define(
+        lambda *at: _normalised(build.sub(read(x, at), mean(at)), variance(at), eps, _optional(weight, at), _optional(bias, at))
+    )
+
+
+@rule("rms_norm")
+def _rms_norm(call: Call, x: Tensor, shape: Sequence[Number], weight: Tensor | None, eps: Number | None) -> Tensor:
+    power = Over(call, x.shape, range(-len(shape), 0)).mean(lambda at: square(read(x, at)), x.dtype)
+    eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
+    return call.define(lambda *at: _normalised(read(x, at), power(at), eps, _optional(weight, at), None))
+
+
+@rule("batch_norm")
+def _batch_norm(
+    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, training: bool, _: float, eps: Number, __: bool
+) -> Tensor:
+    if training:
+        raise Unsupported("it updates running statistics")
+
+    def body(*at: Expr) -> Expr:
+        centred = build.sub(read(x, at), read(mean, at[1:2], x.dtype))
+        return _normalised(centred, read(variance, at[1:2], x.dtype), eps, _optional(weight, at[1:2]), _optional(bias, at[1:2]))
+
+    return call.define(body)
+
+
+@rule("nll_loss_nd nll_loss")
+def _nll_loss(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Number) -> Tensor:
+    if len(x.shape) < 2:
+        raise Unsupported("a single sample")
+
+    def weighted(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> Expr:
+        counts = build.apply("ne", read(target, at, INDEX), ignored)
+        label = build.checked(build.where(counts, read(target, at, INDEX), 0), x.shape[1])
+        scaled = value(label) if weight is None else build.mul(value(label), build.load(weight, [label]))
+        return build.where(counts, scaled, 0)
+
+    def loss(at: Sequence[Expr]) -> Expr:
+        return weighted(at, lambda label: build.apply("neg", build.load(x, [at[0], label, *at[1:]])))
+
+    if reduction == 0:
+        return call.define(lambda *at: loss(at))
+    over = Over(call, target.shape, None)
+    total = over.reduce("sum", loss)
+    if reduction == 2:
+        return over.result(total)
+    weights = over.reduce("sum", lambda at: weighted(at, lambda _: build.const(1, x.dtype)))
+    return over.result(lambda at: build.div(total(at), weights(at)))

@@ -1,0 +1,82 @@
+"""Small things about Dynamo's graphs."""
+
+import math
+import operator
+import re
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils import _pytree as pytree
+
+from warpsmith.compiler.ir.nodes import Expr
+
+SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_SIZE_OPERATIONS = {
+    "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
+    "mod": operator.mod, "maximum": torch.sym_max, "minimum": torch.sym_min,
+    "cast": torch.sym_float, "div": operator.truediv, "pow": operator.pow, "sqrt": math.sqrt,
+}  # fmt: skip
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def example_tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(example(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """A size's value in the traced call. Unlike `int`, this adds no guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def operation_name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost line outside PyTorch itself, as `file.py:12`."""
+    frames = re.findall(r'File "([^"\n]*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if "torch" not in PurePath(frame[0]).parts] or frames
+    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+
+
+def needs_gradients(graph: fx.Graph) -> bool:
+    computed = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
+    return any(tensor.grad_fn is not None for node in computed for tensor in example_tensors(node))
+
+
+def is_whole_program(module: fx.GraphModule) -> bool:
+    """True if the graph runs to the end of the function that `compile_afresh` was given."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    frame = InstructionTranslator.current_tx().f_code
+    return reason is not None and not reason.graph_break and frame.co_name == "whole_program"
+
+
+def compile_afresh(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` at fixed sizes, with a cache of its own."""
+
+    def whole_program(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    whole_program.__code__ = whole_program.__code__.replace()
+    return torch.compile(whole_program, backend=backend, dynamic=False)
+
+
+def size_node(graph: fx.Graph, expr: Expr, suppliers: Mapping[str, fx.Node]) -> Any:
+    """Nodes that compute a size from the graph's inputs, at the graph's insertion point."""
+    if expr.op in ("const", "size"):
+        return expr.value if expr.op == "const" else suppliers[expr.value]
+    return graph.call_function(_SIZE_OPERATIONS[expr.op], tuple(size_node(graph, a, suppliers) for a in expr.args))
+
+
+def size_value(expr: Expr, sizes: Mapping[str, Any]) -> Any:
+    """The same for numbers, which may be symbolic."""
+    if expr.op in ("const", "size"):
+        return expr.value if expr.op == "const" else sizes[expr.value]
+    return _SIZE_OPERATIONS[expr.op](*(size_value(arg, sizes) for arg in expr.args))

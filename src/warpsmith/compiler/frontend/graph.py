@@ -1,0 +1,276 @@
+"""Lowers a whole Dynamo graph to definitions, node by node, leaving the graph runnable.
+
+A definition is a promise to compute later, so it must not be read across a *barrier*: a node that
+changes a tensor or a mode, or whose effects are unknown. After one, earlier values are inputs.
+"""
+
+import contextlib
+import logging
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.exc import RestartAnalysis
+from torch._guards import detect_fake_mode
+from torch._ops import HigherOrderOperator
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+from torch.utils import _pytree as pytree
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.fx_tools import (
+    SCALARS,
+    example,
+    example_tensors,
+    hint,
+    operation_name,
+    size_node,
+    source_line,
+)
+from warpsmith.compiler.frontend.symbols import Symbols
+from warpsmith.compiler.frontend.tracing import Tracer, is_plain, storage_of
+from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.program import Builder
+
+log = logging.getLogger(__name__)
+Autocast = tuple[tuple[str, torch.dtype], ...]
+_QUERIES = {"size", "numel", "dim", "item", "getattr", "len", "stride", "sym_size", "is_contiguous"}
+
+
+@dataclass
+class Lowering:
+    """What one node became."""
+
+    value: Tensor | list[Tensor]
+    epoch: int
+    autocast: Autocast
+    operations: list[str]
+    base: fx.Node | None = None  # the node that it is a view of
+    order: tuple[int, ...] = ()
+
+
+def _autocast_state() -> Autocast:
+    return tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+
+
+def _dense_order(fake: torch.Tensor) -> tuple[int, ...] | None:
+    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
+    shape, strides = ([*map(hint, sizes)] for sizes in (fake.shape, fake.stride()))
+    order = tuple(sorted(range(fake.dim()), key=lambda dim: (-strides[dim], -shape[dim])))
+    step = 1
+    for dim in reversed(order):
+        if shape[dim] > 1 and strides[dim] != step and 0 not in shape:
+            return None
+        step *= shape[dim]
+    return order
+
+
+class LoweredGraph:
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.builder, self.symbols = Builder(), Symbols()
+        self.suppliers: dict[str, fx.Node] = {}  # the node that holds each size
+        self.lowerings: dict[fx.Node, Lowering] = {}
+        self.inputs: dict[Tensor, fx.Node] = {}
+        self.homes: dict[Tensor, fx.Node] = {}  # definitions that are some node's fresh result
+        self.positions: dict[fx.Node, int] = {}  # how many definitions come before each node
+        self.failures: dict[fx.Node, str] = {}
+        self.pure: set[fx.Node] = set()
+        self.guards: list[fx.Node] = []  # copies that shield a tensor from an in-place operation
+        self.epoch = 0
+        self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
+        self._sharers: dict[int, list[fx.Node]] = defaultdict(list)
+        self._order = {node: n for n, node in enumerate(graph.nodes)}
+        self._fake_mode = detect_fake_mode([t for node in graph.nodes for t in example_tensors(node)])
+        self._lower()
+
+    def _lower(self) -> None:
+        for node in self.graph.find_nodes(op="placeholder"):
+            if name := self.symbols.supply(example(node)):
+                self.suppliers[name] = node
+        entered: dict[fx.Node, Any] = {}
+        grad = torch.is_grad_enabled()
+        try:
+            for node in list(self.graph.nodes):
+                self.positions[node] = len(self.builder.definitions)
+                if node.target in (_enter_autocast, _exit_autocast):
+                    self._switch_autocast(node, entered)
+                elif node.target is torch._C._set_grad_enabled:
+                    self.epoch += grad != node.args[0]
+                    grad = bool(node.args[0])
+                elif node.op.startswith("call_"):
+                    self._lower_call(node)
+                for tensor in filter(is_plain, example_tensors(node)):
+                    self._sharers[storage_of(tensor)].append(node)
+        finally:
+            for mode in reversed(entered.values()):
+                _exit_autocast(mode)
+
+    def _switch_autocast(self, node: fx.Node, entered: dict[fx.Node, Any]) -> None:
+        before = _autocast_state()
+        if node.target is _enter_autocast:
+            entered[node] = _enter_autocast(*node.args)
+        elif node.args[0] in entered:
+            _exit_autocast(entered.pop(node.args[0]))  # type: ignore[arg-type]
+        self.epoch += before != _autocast_state()
+
+    def _lower_call(self, node: fx.Node) -> None:
+        sources = node.all_input_nodes
+        takes_tensors = any(map(example_tensors, sources))
+        if isinstance(example(node), SCALARS) and (not takes_tensors or operation_name(node) in _QUERIES):
+            self._lower_scalar(node)
+        elif node.target is operator.getitem and isinstance(example(sources[0]), list | tuple):
+            self._lower_item(node, sources[0])
+        elif self._can_trace(node):
+            self._trace(node)
+        elif takes_tensors or example(node) is not None or not operation_name(node).startswith(("_check", "_assert", "_log")):
+            self.failures[node] = "its effects are not known"
+            self.epoch += 1
+
+    def _lower_scalar(self, node: fx.Node) -> None:
+        """Compute sizes from the graph's inputs, so that asking for one keeps no tensor alive."""
+        if operation_name(node) != "item":
+            self.pure.add(node)
+        if isinstance(example(node), torch.SymInt):
+            with contextlib.suppress(Unsupported), self.graph.inserting_before(node):
+                before = node.prev
+                size = size_node(self.graph, self.symbols.size(example(node)), self.suppliers)
+                while (before := before.next) is not node:
+                    self.pure.add(before)
+                if isinstance(size, fx.Node):
+                    size.meta.setdefault("example_value", example(node))
+                for user in list(node.users):
+                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: size if n is node else n)
+
+    def _lower_item(self, node: fx.Node, whole: fx.Node) -> None:
+        self.pure.add(node)
+        found = self.lowerings.get(whole)
+        if found and found.epoch == self.epoch and isinstance(found.value, list) and isinstance(node.args[1], int):
+            base = whole if found.base else None
+            self._record(node, Lowering(found.value[node.args[1]], self.epoch, found.autocast, [], base))
+
+    def _can_trace(self, node: fx.Node) -> bool:
+        if node.op == "call_module" or isinstance(node.target, HigherOrderOperator) or self._fake_mode is None:
+            return False
+        results = pytree.tree_leaves(example(node))
+        operands = [example(source) for source in node.all_input_nodes]
+        if not results or not all(map(is_plain, results)) or not all(is_plain(x) or isinstance(x, SCALARS) for x in operands):
+            return False
+        try:
+            for value in (*results, *operands):
+                for size in getattr(value, "shape", ()):
+                    self.symbols.size(size)
+        except Unsupported:
+            return False
+        return True
+
+    def tensor_of(self, node: fx.Node, epoch: int) -> Tensor:
+        """The node's value as a node of that epoch sees it."""
+        found = self.lowerings.get(node)
+        if found and found.epoch == epoch and isinstance(found.value, Tensor):
+            return found.value
+        if (node, epoch) not in self._as_input:
+            shape = tuple(map(self.symbols.size, example(node).shape))
+            self._as_input[node, epoch] = Tensor(f"x{len(self.inputs)}", shape, example(node).dtype)
+            self.inputs[self._as_input[node, epoch]] = node
+        return self._as_input[node, epoch]
+
+    @contextlib.contextmanager
+    def _faking(self) -> Iterator[None]:
+        assert self._fake_mode is not None
+        with torch.inference_mode(), self._fake_mode, enable_python_dispatcher():
+            yield
+
+    def _trace(self, node: fx.Node) -> None:
+        tracer = Tracer(self.builder, self.symbols)
+        self.builder.source = source_line(node)
+        try:
+            with self._faking():
+                fakes = {
+                    n: tracer.stand_in(example(n), self.tensor_of(n, self.epoch)) if is_plain(example(n)) else example(n)
+                    for n in node.all_input_nodes
+                }
+                args, kwargs = fx.map_arg((node.args, node.kwargs), fakes.__getitem__)
+                with tracer:
+                    call = getattr(args[0], node.target) if isinstance(node.target, str) else node.target
+                    result = call(*args[isinstance(node.target, str) :], **kwargs)
+        except RestartAnalysis:
+            raise
+        except Exception as error:  # the node still runs as it is; it only ends a region
+            log.debug("cannot read %s", node.format_node(), exc_info=True)
+            self.failures[node] = f"it could not be traced ({type(error).__name__})"
+            self.epoch += 1
+            return
+        changed = [n for n, fake in fakes.items() if is_plain(fake) and storage_of(fake) in tracer.written]
+        try:
+            value = self._value(node, tracer, result)
+            if changed:
+                self._shield(node, changed, result is fakes[changed[0]])
+        except Unsupported as why:
+            self.failures[node] = str(why)
+            self.epoch += bool(changed)
+            return
+        shared = {storage_of(tensor) for tensor in example_tensors(node)}
+        bases = (n for n in node.all_input_nodes if any(storage_of(t) in shared for t in example_tensors(n)))
+        base = None if changed else next(bases, None)
+        self._record(node, Lowering(value, self.epoch, _autocast_state(), tracer.operations, base))
+
+    def _value(self, node: fx.Node, tracer: Tracer, result: Any) -> Tensor | list[Tensor]:
+        if tracer.failure:
+            raise Unsupported(tracer.failure)
+        expected = example_tensors(node)
+        if len({t.device for n in (node, *node.all_input_nodes) for t in example_tensors(n)}) > 1:
+            raise Unsupported("it involves two devices")
+        tensors = [tracer.lowered(fake) for fake in pytree.tree_leaves(result)]
+        wanted = [tracer.describe(fake) for fake in expected]
+        if [(t.shape, t.dtype) for t in tensors] != [(t.shape, t.dtype) for t in wanted]:
+            raise Unsupported("it reads differently alone than in its graph")
+        return tensors[0] if isinstance(result, torch.Tensor) else tensors
+
+    def _shield(self, node: fx.Node, changed: list[fx.Node], returns_it: bool) -> None:
+        """Make an in-place operation on an unshared temporary work on a copy, so that it is pure."""
+        target = changed[0]
+        here = self._order[node]
+
+        def used_later(other: fx.Node) -> bool:
+            return any(self._order.get(user, 0) > here for user in other.users)
+
+        sharers = self._sharers[storage_of(example(target))]
+        shared = any(n.op in ("placeholder", "get_attr") or (n is not target and used_later(n)) for n in sharers)
+        if shared or len(changed) > 1 or not returns_it or _dense_order(example(target)) is None:
+            raise Unsupported("it changes a tensor that others see")
+        with self.graph.inserting_before(node):
+            copy = self.graph.call_method("clone", (target,))
+        copy.meta["example_value"] = example(target)
+        self.lowerings[copy] = Lowering(self.tensor_of(target, self.epoch), self.epoch, (), [])
+        self.pure.add(copy)
+        self.guards.append(copy)
+        node.replace_input_with(target, copy)
+        target.replace_all_uses_with(node, lambda user: self._order.get(user, 0) > here)
+
+    def _record(self, node: fx.Node, lowering: Lowering) -> None:
+        self.lowerings[node] = lowering
+        self.pure.add(node)
+        tensor = lowering.value
+        if lowering.base or not isinstance(tensor, Tensor) or tensor in self.homes or tensor not in self.builder.definitions:
+            return
+        order = _dense_order(example(node))
+        if order is not None and hint(example(node).storage_offset()) == 0:
+            lowering.value, lowering.order = self._without_inner_views(tensor, node), order
+            self.homes[lowering.value] = node
+
+    def _without_inner_views(self, tensor: Tensor, node: fx.Node) -> Tensor:
+        """Only a node's result can be stored, so that is where its computation has to show."""
+        definitions = self.builder.definitions
+        is_item = node.target is operator.getitem and not self.lowerings[node].operations
+        first = self.positions[node.all_input_nodes[0] if is_item else node]
+        while (body := definitions[tensor].body).op == "load" and body.value in definitions and int(body.value.name[1:]) >= first:
+            outer = definitions[tensor]
+            if any(at.reads for at in body.args):
+                break
+            tensor = self.builder.define(tensor.shape, tensor.dtype, lambda *at, o=outer: definitions[o.body.value].at(o.at(at).args))  # type: ignore[misc]
+        return tensor

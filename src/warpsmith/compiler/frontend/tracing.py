@@ -1,0 +1,139 @@
+"""Reads one node of a graph by running it on fake tensors and applying a rule to each operation.
+
+In inference mode, composite operations such as `matmul` reach a dispatch mode whole, before
+their batch dimensions are merged.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend import aten_elementwise, aten_products, aten_reductions, aten_views
+from warpsmith.compiler.frontend.rules import RULES, Call
+from warpsmith.compiler.frontend.symbols import Symbols
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.program import Builder
+
+_RULE_MODULES = aten_elementwise, aten_products, aten_reductions, aten_views  # they fill RULES
+DTYPES = {
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64,
+}  # fmt: skip
+# PyTorch's own decompositions of these end in operations that have rules.
+_DECOMPOSED = """
+    addcdiv addcmul binary_cross_entropy_with_logits celu elu glu hardshrink hardsigmoid hardswish
+    huber_loss leaky_relu lerp log_sigmoid_forward logaddexp logit mish mse_loss nan_to_num
+    native_group_norm roll sgn sign smooth_l1_loss softplus softshrink stack threshold xlogy
+""".split()
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_plain(value: object) -> bool:
+    """True for a fake of an ordinary dense tensor."""
+    return (
+        type(value) is FakeTensor
+        and value.layout == torch.strided
+        and value.dtype in DTYPES
+        and not (value.is_nested or value.is_neg() or value.device.type == "meta")
+    )
+
+
+class Tracer(TorchDispatchMode):
+    """After a run, `failure` says why the node has no IR, and `written` what it changed."""
+
+    def __init__(self, builder: Builder, symbols: Symbols) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.builder, self.symbols = builder, symbols
+        self.known: dict[int, tuple[torch.Tensor, Tensor]] = {}
+        self.failure: str | None = None
+        self.written: set[int] = set()
+        self.operations: list[str] = []
+
+    def stand_in(self, example: Any, tensor: Tensor) -> torch.Tensor:
+        """A fresh fake like `example`, for `tensor`. Call it in fake mode."""
+        fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+        self.known[id(fake)] = fake, tensor
+        return fake
+
+    def describe(self, fake: torch.Tensor, name: str = "") -> Tensor:
+        if fake.dtype not in DTYPES:
+            raise Unsupported(f"tensors of {fake.dtype}")
+        return Tensor(name, tuple(map(self.symbols.size, fake.shape)), fake.dtype)
+
+    def lowered(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return self.symbols.convert(value)
+        if id(value) in self.known:
+            return self.known[id(value)][1]
+        literal = value.constant if isinstance(value, FakeTensor) else value
+        if literal is None or literal.numel() != 1:
+            raise Unsupported("a tensor from outside the graph")
+        with _disable_current_modes():
+            element = build.const(literal.item(), literal.dtype)
+        return self.builder.define(self.describe(value).shape, value.dtype, lambda *_: element)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_")):
+            return func(*args, **kwargs)
+        schema = func._schema
+        values = [args[n] if n < len(args) else kwargs.get(a.name, a.default_value) for n, a in enumerate(schema.arguments)]
+        writes = [v for v, a in zip(values, schema.arguments, strict=True) if a.alias_info and a.alias_info.is_write]
+        name, _, overload = func.__name__.partition(".")
+        name = name.removesuffix("_") if writes else name
+        rule = (RULES.get(f"{name}.{overload}") or RULES.get(name)) if func.namespace in ("aten", "prims") else None
+        if rule is None and (result := self._decomposed(func, name, args, kwargs)) is not NotImplemented:
+            return result
+        if "batch_norm" in name and any(a.name == "training" and v for v, a in zip(values, schema.arguments, strict=True)):
+            writes = values[1:]  # its schema does not admit to updating the running statistics
+        self.written.update(storage_of(t) for t in pytree.tree_leaves(writes) if isinstance(t, torch.Tensor))
+        result = func(*args, **kwargs)
+        self.operations.append(name)
+        if self.failure is None:
+            try:
+                if rule is None:
+                    raise Unsupported("the compiler has no rule for it")
+                if writes and not self._writes_alone(func, writes, values[0]):
+                    raise Unsupported("it writes through a view")
+                with _disable_current_modes():
+                    self._apply(rule, name, values, result)
+            except Unsupported as why:
+                self.failure = f"{name}: {why}"
+        return result
+
+    def _writes_alone(self, func: Any, writes: Sequence[Any], first: Any) -> bool:
+        if len(writes) > 1 or writes[0] is not first or torch.Tag.inplace_view in func.tags:
+            return False
+        return all(fake is first or storage_of(fake) != storage_of(first) for fake, _ in self.known.values())
+
+    def _decomposed(self, func: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
+        with self:
+            if name in _DECOMPOSED and func in decomposition_table and not func._schema.is_mutable:
+                return decomposition_table[func](*args, **kwargs)
+            return func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
+
+    def _apply(self, rule: Callable[..., Any], name: str, values: Sequence[Any], result: Any) -> None:
+        fakes = [result] if isinstance(result, torch.Tensor) else list(result)
+        call = Call(self.builder, name, [self.describe(fake) for fake in fakes], self.symbols.example)
+        operands = [[*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v) for v in values]
+        if name in RULES and any(fake is values[0] for fake in fakes) and self.written:
+            # In place, the arithmetic is done in the promoted type and only then narrowed.
+            others = [x.dtype for x in operands[1:] if isinstance(x, Tensor) and x.shape and x.dtype != torch.bool]
+            if name != "copy" and any(torch.promote_types(d, call.dtype) not in (call.dtype, torch.float32) for d in others):
+                raise Unsupported("it mixes types in place")
+        made = rule(call, *operands)
+        for fake, wanted, tensor in zip(fakes, call.results, [made] if isinstance(made, Tensor) else made, strict=True):
+            if dataclasses.replace(tensor, name="") != wanted:
+                raise Unsupported("its sizes are known to be equal only at run time")
+            self.known[id(fake)] = fake, tensor

@@ -1,0 +1,121 @@
+"""From fused expressions and a schedule to steps: tile, lower, emit."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from warpsmith.base import cache
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.source import Source
+from warpsmith.compiler.emit.torch_emitter import emit_torch
+from warpsmith.compiler.emit.triton_emitter import emit_triton
+from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.lower import Lowered, lower
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import Schedule, gpu_blocks, gpu_candidates, torch_blocks
+from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
+from warpsmith.compiler.steps import Step
+from warpsmith.measure.devices import Device
+
+CPU_TILE = 2**18  # elements: a few such tiles fit a core's cache
+GPU_TILE = 2**24  # for PyTorch tiles on a GPU, where each operation is a launch
+SMALL_SCORES = 2**21  # below this, a summary of a mask costs more than it can save
+_UNNAMED = "ws_unnamed"
+
+
+@dataclass
+class Generator:
+    sizes: Sizes
+    device: Device
+    tf32: bool = False
+    interpreted: bool = False
+    lowerings: dict[tuple[Fused, Shape], Lowered | Unsupported] = field(default_factory=dict)
+    numbers: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
+
+    def _scratch(self, wish: str) -> str:
+        return f"{wish}.{next(self.numbers)}"
+
+    def torch_steps(self, fused: Fused, role: str = "", budget: int | None = None, shape: Shape = Shape()) -> list[Step]:
+        lowered = lower(TorchTiling(fused, self.sizes, shape), self._scratch)
+        scores = max((self.sizes.count(dot.axes) for dot in find(lowered.kernel.exprs(), "dot")), default=0)
+        if lowered.kernel.summarises and scores < SMALL_SCORES and budget is None:
+            lowered = lower(TorchTiling(fused, self.sizes, Shape(skip=False)), self._scratch)
+        kernel = lowered.kernel
+        source = _named(emit_torch(kernel, self.sizes, _UNNAMED), kernel, role)
+        blocks = torch_blocks(kernel, self.sizes, budget or (GPU_TILE if self.device.is_gpu else CPU_TILE))
+        return _around(lowered, Step(kernel, source, blocks, _why(kernel, role)), self.torch_steps)
+
+    def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
+        if (fused, shape) not in self.lowerings:
+            try:
+                self.lowerings[fused, shape] = lower(GpuTiling(fused, self.sizes, shape), self._scratch)
+            except Unsupported as why:
+                self.lowerings[fused, shape] = why
+        found = self.lowerings[fused, shape]
+        if isinstance(found, Unsupported):
+            raise found
+        return found
+
+    def candidates(self, fused: Fused, may_split: bool = True) -> list[Schedule]:
+        def lowered(shape: Shape) -> Kernel | None:
+            try:
+                if shape.splits == 1 or may_split:
+                    return self._lowered(fused, dataclasses.replace(shape, splits=min(shape.splits, 2))).kernel
+            except Unsupported:
+                if shape == Shape():
+                    raise
+            return None
+
+        return gpu_candidates(GpuTiling(fused, self.sizes, Shape()), lowered, self.device)
+
+    def key(self, fused: Fused) -> str:
+        """Names a kernel and its size class, whatever program it came from."""
+        kernel = self._lowered(fused, Shape()).kernel
+        source = emit_triton(dataclasses.replace(kernel, sources=()), self.sizes, _UNNAMED, self.device, False, self.tf32)
+        classes = [(self.sizes(axis) - 1).bit_length() for axis in kernel.tiles]
+        kinds = [(tensor.dtype, tensor in self.sizes.unaligned) for tensor in kernel.tensors()]
+        return cache.digest(source.text, str(classes), str(kinds), self.device.name)
+
+    def triton_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
+        lowered = self._lowered(fused, schedule.shape)
+        kernel = lowered.kernel
+        source = emit_triton(kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32)
+        options = {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        step = Step(kernel, _named(source, kernel, role), gpu_blocks(kernel, schedule, self.sizes), _why(kernel, role), options)
+        if not self.interpreted:
+            from warpsmith.compiler.emit.triton_runtime import Binaries
+
+            step.binaries = Binaries(source, step.blocks, self.sizes.unaligned, options, self.device)
+
+        def helper(part: Fused, role: str) -> list[Step]:
+            return self.triton_steps(part, self.candidates(part, may_split=False)[0], role)
+
+        return _around(lowered, step, helper)
+
+
+def _around(lowered: Lowered, main: Step, helper: Callable[[Fused, str], list[Step]]) -> list[Step]:
+    before = [step for part in lowered.before for step in helper(part, "summary")]
+    return [*before, main, *(step for part in lowered.after for step in helper(part, "merge"))]
+
+
+def _kind(kernel: Kernel) -> str:
+    if find(kernel.exprs(), "dot"):
+        return "fold" if any(tile.knob == "fold" for tile in kernel.tiles.values()) else "product"
+    return "reduce" if find(kernel.exprs(), "var", "across") else "map"
+
+
+def _named(source: Source, kernel: Kernel, role: str) -> Source:
+    code = "\n".join(line for line in source.text.splitlines() if not line.startswith("#"))
+    source.name = f"ws_{role or _kind(kernel)}_{cache.digest(code)[:6]}"
+    source.text = source.text.replace(f"def {_UNNAMED}(", f"def {source.name}(")
+    return source
+
+
+def _why(kernel: Kernel, role: str) -> str:
+    if role:
+        return {"summary": "finds what the next kernel may skip", "merge": "merges the pieces of a split fold"}[role]
+    plain = {"map": "elementwise operations fused", "reduce": "reductions fused with their neighbours"}
+    return ", ".join(kernel.features) or plain.get(_kind(kernel), "")

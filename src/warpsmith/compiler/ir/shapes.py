@@ -1,0 +1,23 @@
+"""Between an element's indices and its position in row-major order."""
+
+from collections.abc import Sequence
+
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr
+
+
+def flat_position(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:
+    position = build.ZERO
+    for at, extent in zip(indices, shape, strict=True):
+        position = build.add(build.mul(position, extent), at)
+    return position
+
+
+def unflatten(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    if build.ZERO in shape:
+        return [build.ZERO] * len(shape)
+    indices = []
+    for extent in reversed(shape[1:]):
+        indices.append(build.apply("mod", position, extent))
+        position = build.apply("floordiv", position, extent)
+    return [position, *reversed(indices)] if shape else []

@@ -1,0 +1,36 @@
+"""The compiler's options."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class Options:
+    """None picks by device: on a GPU `rest="inductor"` and `emitter="triton"`.
+
+    `emitter="triton"` on CPU tensors runs Triton's interpreter, which is for checking only.
+    """
+
+    rest: str | None = None
+    emitter: str | None = None
+    tune_seconds: float = 10.0  # for each kernel; 0 takes the cost model's first choice
+    choices: Mapping[str, Any] | None = None  # schedules found earlier, used with no search
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("rest", ("inductor", "aten")), ("emitter", ("triton", "torch"))):
+            if getattr(self, name) not in (None, *allowed):
+                raise InputError(f"option {name}={getattr(self, name)!r} is unknown: use {allowed[0]!r} or {allowed[1]!r}")
+        if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds <= math.inf:
+            raise InputError(f"option tune_seconds={self.tune_seconds!r} must be a number, 0 or more")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        names = [field.name for field in dataclasses.fields(cls)]
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"warpsmith has no option {unknown[0]!r}: its options are {', '.join(names)}")
+        return cls(**given)

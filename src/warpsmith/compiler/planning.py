@@ -1,0 +1,133 @@
+"""The pipeline for one program and one class of sizes: partition, fuse, schedule, emit."""
+
+import contextlib
+import importlib.util
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.generate import Generator
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.program import Program, transform
+from warpsmith.compiler.options import Options
+from warpsmith.compiler.schedule.fuse import Fused, fuse
+from warpsmith.compiler.schedule.partition import partition
+from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
+from warpsmith.compiler.search import Search
+from warpsmith.compiler.steps import Bound, Step
+from warpsmith.measure.devices import CATALOGUE, Device
+
+REACH = 4  # a plan serves sizes up to this many times larger or smaller than its example's
+
+
+@dataclass
+class Plan:
+    program: Program
+    sizes: Sizes
+    layouts: tuple[Layout, ...]
+    fixed: dict[str, int]
+    fused: list[Fused] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    choices: dict[str, Any] = field(default_factory=dict)
+
+    def serves(self, values: Mapping[str, int], layouts: tuple[Layout, ...], names: Sequence[str]) -> bool:
+        if layouts != self.layouts or any(values[name] != value for name, value in self.fixed.items()):
+            return False
+        for name in names:
+            example, value = self.sizes.values[name], values[name]
+            if name not in self.fixed and not (1 < value < 2**31 and example / REACH <= value <= example * REACH):
+                return False
+        return all(build.host_value(guard, values) for guard in self.sizes.guards)
+
+    def bind(self, values: Mapping[str, int], device: torch.device) -> Bound:
+        sizes = Sizes(values, self.sizes.strides)
+        return Bound(self.steps, self.program.inputs, self.program.outputs, sizes, device)
+
+
+@contextlib.contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Long chains of operations make deep expressions."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, 20_000))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def make_plan(
+    program: Program,
+    values: Mapping[str, int],
+    layouts: tuple[Layout, ...],
+    device: Device,
+    options: Options,
+    tensors: Sequence[torch.Tensor] | None = None,
+    tf32: bool = False,
+) -> Plan:
+    """Schedules are timed on `tensors`, which are only read; with None the cost model decides."""
+    fixed = {name: values[name] for name in program.sizes() if not 1 < values[name] < 2**31}
+    with deep_recursion():
+        while True:
+            special = transform(program, {build.size(name): build.const(n) for name, n in fixed.items()})
+            plan = Plan(special, Sizes(values), layouts, fixed)
+            try:
+                _fuse(plan)
+            except Specialise as request:
+                if not request.names or not set(request.names).isdisjoint(fixed):
+                    raise AssertionError("a size was fixed and is still not known") from None
+                fixed |= {name: values[name] for name in request.names}
+            else:
+                _schedule(plan, device, options, tensors, tf32)
+                return plan
+
+
+def _fuse(plan: Plan) -> None:
+    program, sizes = plan.program, plan.sizes
+    for tensor, layout in zip(program.inputs, plan.layouts, strict=True):
+        sizes.add_input(tensor, layout)
+    for tensor, order in zip(program.outputs, program.orders, strict=False):
+        sizes.strides[tensor] = dense_strides(tensor.shape, order)
+    definitions = {definition.tensor: definition for definition in program.definitions}
+    for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
+        if build.ZERO not in stage.root.tensor.shape or len(stage.stores) > 1:
+            plan.fused.append(fuse(stage, definitions, sizes))
+
+
+def _schedule(plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool) -> None:
+    emitter = options.emitter or ("triton" if device.is_gpu else "torch")
+    interpreted = emitter == "triton" and not device.is_gpu
+    generator = Generator(plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted)
+    known: dict[Tensor, torch.Tensor] | None = None
+    if tensors and device.is_gpu and emitter == "triton":
+        known = dict(zip(plan.program.inputs, tensors, strict=True))
+    search = Search(generator, options, known)
+    for fused in plan.fused:
+        steps = _steps(fused, emitter, search)
+        plan.steps += steps
+        if known is not None and tensors and fused is not plan.fused[-1]:
+            stored = [target.value for target in fused.targets]
+            run = Bound(steps, list(known), stored, plan.sizes, tensors[0].device)
+            known.update(zip(stored, run(list(known.values())), strict=True))
+    plan.choices = search.choices
+
+
+def _steps(fused: Fused, emitter: str, search: Search) -> list[Step]:
+    """A failing emitter falls to the next, and each step says so."""
+    fallback = None
+    if emitter == "triton":
+        try:
+            if importlib.util.find_spec("triton") is None:
+                raise Unsupported("Triton is not installed")
+            return search.best(fused)
+        except Unsupported as why:
+            fallback = str(why)
+    steps = search.generator.torch_steps(fused)
+    for step in steps:
+        step.fallback = fallback
+    return steps

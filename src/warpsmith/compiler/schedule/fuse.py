@@ -1,0 +1,158 @@
+"""Turns a stage into closed expressions over its axes, and puts them in shape for tiling."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.ops import COMBINE
+from warpsmith.compiler.ir.printer import Printer
+from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.schedule.partition import Stage
+from warpsmith.compiler.schedule.sizes import Sizes, Specialise
+
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class Fused:
+    """One kernel's work: `targets[n] = values[n]` for all values of `axes`. Targets are loads."""
+
+    axes: tuple[Expr, ...]
+    targets: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+    sources: tuple[str, ...] = ()
+
+    def substitute(self, table: Mapping[Expr, Expr], axes: Iterable[Expr]) -> "Fused":
+        exprs = build.substitute_all([*self.targets, *self.values], table)
+        count = len(self.targets)
+        return Fused(tuple(axes), tuple(exprs[:count]), tuple(exprs[count:]), self.sources)
+
+    def __str__(self) -> str:
+        show = Printer(self.values)
+        lines = []
+        for target, value in zip(self.targets, self.values, strict=True):
+            line = f"{show(target)} = {show(value)}"
+            lines += [*show.take(), line]
+        return "\n".join(lines)
+
+
+def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -> Fused:
+    targets = tuple(build.load(tensor, indices) for tensor, indices in stage.stores.items())
+    inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
+    sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
+    axes = tuple(axis for axis in stage.root.axes if axis.extent is not build.ONE)
+    values = build.rewrite(inline(targets, inlined, sizes), functools.partial(_drop_broadcast, sizes))
+    fused = _split_axes(Fused(axes, targets, tuple(values), sources), sizes)
+    values = build.rewrite(fused.values, _split_range)
+    _fix_short_sums(values, sizes)
+    return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
+
+
+def inline(exprs: Sequence[Expr], definitions: Mapping[Tensor, Definition], sizes: Sizes) -> list[Expr]:
+    """Replace each load of one of `definitions` by its body."""
+
+    @functools.cache
+    def expand(load: Expr) -> Expr | None:
+        if load.op == "checked" and sizes.within(*load.args):
+            return load.args[0]
+        if load.op != "load" or load.value not in definitions:
+            return None
+        body = build.rewrite([definitions[load.value].at(load.args)], expand)[0]
+        checks = [at for at in load.args if at.op == "checked"]
+        if checks and body.dtype.is_floating_point and body.op != "load":
+            # The loads that would have noticed a bad index may all be gone.
+            fine = build.every(build.in_range(*check.args) for check in checks)
+            body = build.where(fine, body, float("nan"))
+        return body
+
+    return build.rewrite(exprs, expand)
+
+
+def _drop_broadcast(sizes: Sizes, expr: Expr) -> Expr | None:
+    """An index along a stride of zero makes no difference."""
+    if expr.op != "load":
+        return None
+    pairs = zip(expr.args, sizes.strides_of(expr.value), strict=True)
+    return build.load(expr.value, [stride if stride is build.ZERO and not at.reads else at for at, stride in pairs])
+
+
+def _split_axes(fused: Fused, sizes: Sizes) -> Fused:
+    """Split an axis that is only taken apart again: `h // 4` and `h % 4` become two axes.
+
+    This undoes reshapes, and shows which heads share an operand.
+    """
+    for expr in find([*fused.targets, *fused.values], "floordiv", "mod"):
+        axis, divisor = expr.args
+        if axis not in fused.axes or not divisor.on_host:
+            continue
+        if sizes(divisor) < 1 or sizes(axis) % sizes(divisor):
+            continue
+        quotient, rest = index.divide(index.poly(axis.extent), divisor)
+        if rest:
+            raise Specialise([axis.extent, divisor])
+        outer = build.axis(f"{axis.value}a", index.from_poly(quotient))
+        inner = build.axis(f"{axis.value}b", divisor)
+        parts = [part for part in (outer, inner) if part.extent is not build.ONE]
+        at = fused.axes.index(axis)
+        whole = build.total(build.mul(p, divisor if p is outer else build.ONE) for p in parts)
+        fused = fused.substitute({axis: whole}, [*fused.axes[:at], *parts, *fused.axes[at + 1 :]])
+        return _split_axes(fused, sizes)
+    return fused
+
+
+def _split_range(expr: Expr) -> Expr | None:
+    """A reduction over a concatenation is the combination of its parts' reductions."""
+    if expr.op != "reduce" or expr.value[0] not in COMBINE:
+        return None
+    axis, term = expr.args
+    kind, operands = expr.value
+    for test in postorder([term], lambda e: axis in e.axes):
+        if test.op != "lt" or test.args[0] is not axis or not test.args[1].on_host:
+            continue
+        cut = test.args[1]
+        if index.less(build.ZERO, cut) and index.less(cut, axis.extent):
+            parts = []
+            for start, extent in ((build.ZERO, cut), (cut, build.sub(axis.extent, cut))):
+                part = build.axis("part", extent)
+                shifted = build.substitute(term, {axis: build.add(part, start)})
+                reduction = build.reduce(kind, part, shifted, operands)
+                parts.append(_split_range(reduction) or reduction)
+            return build.apply(COMBINE[kind], *parts)
+    return None
+
+
+def nests(reduction: Expr) -> list[Expr]:
+    """The reductions that run once for each element of this one."""
+    axis, term = reduction.args
+    inside = postorder([term], lambda e: axis in e.axes)
+    return [expr for expr in inside if expr.op == "reduce" and axis in expr.axes]
+
+
+def _fix_short_sums(values: Sequence[Expr], sizes: Sizes) -> None:
+    """A tiny inner sum, as over the coordinates of a point, is worth a kernel for its size."""
+    for outer in find(values, "reduce"):
+        for inner in nests(outer):
+            extent = inner.args[0].extent
+            if extent.op != "const" and sizes(extent) <= UNROLL:
+                raise Specialise([extent])
+
+
+def _unroll(expr: Expr) -> Expr | None:
+    if expr.op != "reduce" or expr.value[0] not in COMBINE:
+        return None
+    axis, term = expr.args
+    if axis.extent.op != "const" or axis.extent.value > UNROLL or nests(expr):
+        return None
+    terms = [build.substitute(term, {axis: build.const(n)}) for n in range(axis.extent.value)]
+    return functools.reduce(functools.partial(build.apply, COMBINE[expr.value[0]]), terms)
+
+
+def flatten(fused: Fused, axes: Sequence[Expr], name: str) -> tuple[Fused, Expr]:
+    """Run several axes, outermost first, as one."""
+    flat = build.axis(name, build.product(axis.extent for axis in axes))
+    table = dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
+    return fused.substitute(table, [*(a for a in fused.axes if a not in table), flat]), flat

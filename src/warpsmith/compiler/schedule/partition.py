@@ -1,0 +1,198 @@
+"""Decides which definitions are stored. All the others are recomputed where they are used.
+
+Every choice here is legal; it changes only time and memory. Definitions are visited from the
+outputs back, so each is judged knowing all its uses and the loops around them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
+
+CHEAP = 12  # operations an element that cost less than reading it back
+SHORT_CONTRACTION = 400  # below this, repeating a product beats storing it
+ROWS_TO_FILL = 64  # fewer long rows than this leave a GPU idle
+MOST_USES = 16
+MOST_DEPTH = 400
+
+
+@dataclass(eq=False)
+class Stage:
+    """The tensors that one kernel stores: the root, and others met on the way to it."""
+
+    root: Definition
+    position: int
+    stores: dict[Tensor, tuple[Expr, ...]]
+    inlined: set[Tensor] = field(default_factory=set)
+    reads: dict[Tensor, list["Use"]] = field(default_factory=lambda: defaultdict(list))
+    inner: frozenset[Expr] | None = None  # the root's axes that its row statistics lack
+
+
+class Use(NamedTuple):
+    root: Tensor
+    indices: tuple[Expr, ...]
+    loops: tuple[Expr, ...]
+    as_operand: bool
+
+    @property
+    def axes(self) -> frozenset[Expr]:
+        return frozenset().union(*(index.axes for index in self.indices))
+
+    @property
+    def scope(self) -> tuple[Expr, ...]:
+        """The loops that it cannot be hoisted out of."""
+        depth = max((n + 1 for n, loop in enumerate(self.loops) if loop in self.axes), default=0)
+        return self.loops[:depth]
+
+
+def partition(
+    definitions: Sequence[Definition],
+    required: Mapping[Tensor, float],
+    sizes: Sizes,
+    copies: Container[Tensor] = (),
+) -> list[Stage]:
+    """Stages in running order.
+
+    `required` maps a tensor to the position before which it must exist. Views are never stored
+    unless required, except that `copies` may be, to lay an operand out for its product.
+    """
+    return _Partition(definitions, required, sizes).run(copies)
+
+
+class _Partition:
+    def __init__(self, definitions: Sequence[Definition], required: Mapping[Tensor, float], sizes: Sizes):
+        self.definitions = definitions
+        self.required = required
+        self.sizes = sizes
+        self.traits = traits_of(definitions, sizes)
+        self.linked = linked_operands(definitions, self.traits, sizes)
+        self.uses: dict[Tensor, dict[Use, None]] = defaultdict(dict)
+        self.depths: dict[Tensor, int] = defaultdict(int)
+        self.stages: dict[Tensor, Stage] = {}
+
+    def run(self, copies: Container[Tensor]) -> list[Stage]:
+        for position in reversed(range(len(self.definitions))):
+            definition = self.definitions[position]
+            tensor = definition.tensor
+            uses = list(self.uses.pop(tensor, ()))
+            traits = self.traits[tensor]
+            free = traits.view or (not traits.sources and traits.cost <= CHEAP)
+            if tensor in copies and any(use.as_operand and _merges_dimensions(use) for use in uses):
+                free = False
+            if not free and (tensor in self.required or self._must_store(tensor, uses)):
+                uses = self._attach(tensor, uses) or [self._new_stage(definition, position)]
+            elif tensor in self.required:
+                uses.append(self._new_stage(definition, position))
+            for use in uses:
+                self._inline(definition, use)
+        return list(reversed(self.stages.values()))
+
+    def _new_stage(self, definition: Definition, position: int) -> Use:
+        indices = tuple(build.ZERO if a.extent is build.ONE else a for a in definition.axes)
+        self.stages[definition.tensor] = Stage(definition, position, {definition.tensor: indices})
+        self.depths[definition.tensor] = 0
+        return Use(definition.tensor, indices, (), False)
+
+    def _attach(self, tensor: Tensor, uses: list[Use]) -> list[Use]:
+        """Let the first kernel that needs a stored tensor compute it and write it out."""
+        if not uses:
+            return []
+        stage = min((self.stages[use.root] for use in uses), key=lambda stage: stage.position)
+        own = [use for use in uses if use.root == stage.root.tensor]
+        if self.required.get(tensor, math.inf) <= stage.position or self._must_store(tensor, own):
+            return []
+        for use in own:
+            moving = [(at, n) for at, n in zip(use.indices, tensor.shape, strict=True) if n is not build.ONE]
+            if len(moving) == len(use.axes) and all(at in stage.root.axes and at.extent is n for at, n in moving):
+                stage.stores[tensor] = use.indices
+                return own
+        return []
+
+    def _inline(self, definition: Definition, use: Use) -> None:
+        traits, stage = self.traits[definition.tensor], self.stages[use.root]
+        stage.inlined.add(definition.tensor)
+        table = dict(zip(definition.axes, use.indices, strict=True))
+        loops, as_operand = use.loops, use.as_operand and traits.view
+        if definition.body.op == "reduce":
+            bound = definition.body.args[0]
+            table[bound] = build.axis(f"k{len(use.scope)}", bound.extent)
+            loops, as_operand = (*use.scope, table[bound]), traits.product is not None
+            if not use.scope and (missing := self._missing(use)):
+                stage.inner = stage.inner or missing
+        for load in definition.loads:
+            indices = tuple(build.substitute_all(load.args, table))
+            # A row picked by data, as a label picks a logit, is no matrix operand.
+            operand = as_operand and not any(at.reads for at in use.indices if not traits.view)
+            read = Use(use.root, indices, loops, operand)
+            self.uses[load.value][read] = None
+            stage.reads[load.value].append(read)
+            self.depths[load.value] = max(self.depths[load.value], self.depths[definition.tensor] + 1)
+
+    def _missing(self, use: Use) -> frozenset[Expr]:
+        around = (*self.stages[use.root].root.axes, *use.scope)
+        return frozenset(axis for axis in around if axis.extent is not build.ONE) - use.axes
+
+    def _must_store(self, tensor: Tensor, uses: Sequence[Use]) -> bool:
+        traits = self.traits[tensor]
+        if not uses:
+            return False
+        if len(uses) > MOST_USES or self.depths[tensor] > MOST_DEPTH:
+            return True
+        if tensor not in self.linked and any(use.as_operand for use in uses):
+            return traits.reduces or traits.cost > CHEAP or not all(map(self._loaded_once, uses))
+        if traits.contraction and any(map(_merges_dimensions, uses)):
+            return True
+        if traits.reduces and not (traits.wide or traits.contraction):
+            return not self._fits_as_statistic(uses)
+        distinct = {(use.root, use.indices): use for use in uses}.values()
+        repeats = sum(self._evaluations(use, traits) for use in distinct) / max(traits.count, 1)
+        if repeats <= 1.25:
+            return False
+        if 0 < traits.contraction <= SHORT_CONTRACTION and all(use.scope for use in uses) and repeats < 3:
+            return False
+        if traits.wide and traits.reduces:
+            saves_memory = all(self.traits[use.root].count * 2 < traits.count for use in uses)
+            return repeats > 8 or not (saves_memory or traits.contraction <= SHORT_CONTRACTION)
+        if traits.reduces or traits.cost > CHEAP * (2 if repeats < 3 else 1):
+            return not (traits.wide and repeats < 5)
+        shared = len({use.root for use in uses}) > 1
+        return shared and not traits.wide and traits.reads > 1
+
+    def _loaded_once(self, use: Use) -> bool:
+        """True for the operand of an inner product that stays put while the outer loop runs."""
+        return len(use.loops) == 2 and use.loops[0] not in use.axes and self.sizes(use.loops[1]) <= TILE
+
+    def _evaluations(self, use: Use, traits: Traits) -> float:
+        missing = self.sizes.count(self._missing(use))
+        if traits.contraction and not use.scope:
+            return self.sizes.count(use.axes) * missing
+        if traits.wide and not traits.reduces:
+            # Tiles are spent on its own axes, so only a product's short side is shared.
+            shared = self.sizes.count(self._missing(use) & set(self.stages[use.root].root.axes[-1:]))
+            return self.sizes.count(use.axes) * missing / max(min(shared, TILE), 1)
+        return self.sizes.count(use.axes) * math.ceil(missing / TILE)
+
+    def _fits_as_statistic(self, uses: Sequence[Use]) -> bool:
+        """A reduction can run inside its consumer if each block needs its own rows of it."""
+        places = {(use.root, use.indices) for use in uses}
+        use = uses[0]
+        missing = self._missing(use)
+        if len(places) > 1 or use.scope:
+            return False
+        if not missing:
+            return True
+        if self.stages[use.root].inner not in (None, missing):
+            return False
+        return self.sizes.count(use.axes) >= ROWS_TO_FILL or self.sizes.count(missing) <= 2**14
+
+
+def _merges_dimensions(use: Use) -> bool:
+    """True if one loop runs over several dimensions at once, which no matrix tile can."""
+    return any(sum(loop in at.axes and at is not loop and not at.reads for at in use.indices) > 1 for loop in use.loops)

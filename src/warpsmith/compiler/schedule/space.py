@@ -1,0 +1,246 @@
+"""The schedules worth trying for a kernel, best guess first, and the cost model that ranks them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, exprs_of, walk
+from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, power_of_two
+from warpsmith.compiler.schedule.traits import operation_cost
+from warpsmith.measure.devices import Device
+
+MOST_CANDIDATES = 7
+SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Block sizes by knob (`tiles.Tile`), and how the blocks are run."""
+
+    rows: int = 128
+    cols: int = 128
+    fold: int = 128
+    depth: int = 64
+    warps: int = 4
+    stages: int = 1
+    descriptors: bool = False
+    shape: Shape = Shape()
+
+    def reshaped(self, **changes: int) -> "Schedule":
+        return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))  # type: ignore[arg-type]
+
+
+# (rows, cols or fold, depth, warps, stages), each list ending in one that fits anywhere.
+_FOLD_TILES = (
+    (128, 128, 64, 8, 3), (128, 64, 64, 4, 2), (128, 64, 64, 8, 3), (64, 64, 64, 4, 3),
+    (128, 128, 64, 8, 2), (128, 64, 64, 4, 3), (64, 128, 64, 4, 3), (128, 64, 64, 8, 2),
+    (64, 64, 32, 4, 2), (128, 32, 32, 8, 3), (64, 32, 32, 4, 2), (32, 32, 32, 4, 2), (16, 16, 16, 4, 1),
+)  # fmt: skip
+_PRODUCT_TILES = (
+    (128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (128, 128, 64, 4, 4), (128, 128, 32, 8, 3),
+    (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (128, 64, 32, 4, 3), (64, 64, 32, 4, 3),
+    (32, 32, 32, 4, 2), (16, 16, 16, 4, 1),
+)  # fmt: skip
+
+
+def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, int]:
+    in_dots = {axis for dot in find(kernel.exprs(), "dot") for arg in dot.args for axis in arg.axes}
+    blocks = {}
+    for axis, tile in kernel.tiles.items():
+        if tile.knob != "one":
+            most = max(power_of_two(sizes(axis)), LEAST_DOT if axis in in_dots else 1)
+            least = LEAST_DOT if axis in in_dots else 1
+            blocks[axis] = most if tile.knob == "whole" else min(max(getattr(schedule, tile.knob), least), most)
+    return blocks
+
+
+def torch_blocks(kernel: Kernel, sizes: Sizes, budget: int) -> dict[Expr, int]:
+    """The largest blocks that keep each temporary within `budget` elements, and so in the cache."""
+    blocks = {axis: power_of_two(sizes(axis)) for axis in kernel.tiles}
+    nodes = postorder(kernel.exprs())
+    operands = {arg for expr in nodes if expr.op == "dot" for arg in expr.args if arg.op == "load"}
+    shapes = {kernel.dims(expr.axes) for expr in nodes if expr not in operands}
+    # Halving an axis of a product lowers its reuse, so batch axes go first.
+    sides = {a for dot in nodes if dot.op == "dot" for a in dot.args[1].axes ^ dot.args[2].axes}
+    summed = {expr.args[0] for expr in nodes if expr.op in ("dot", "across")}
+    side = math.isqrt(budget)
+
+    def elements(dims: tuple[Expr, ...]) -> int:
+        return math.prod(min(blocks[axis], max(sizes(axis), 1)) for axis in dims)
+
+    def urgency(axis: Expr) -> tuple[bool, int]:
+        if axis in sides or (sides and axis in summed):
+            return blocks[axis] > side, blocks[axis] - side
+        return axis not in summed, -list(blocks).index(axis)
+
+    for dims in sorted(shapes, key=lambda dims: (-elements(dims), [a.value for a in dims])):
+        while elements(dims) > budget:
+            free = [a for a in dims if kernel.tiles[a].place != "whole" and blocks[a] > 1]
+            if not free:
+                break
+            blocks[max(free, key=urgency)] //= 2
+    return {axis: size for axis, size in blocks.items() if kernel.tiles[axis].place != "whole"}
+
+
+@dataclass
+class Cost:
+    """A projection, good for ranking and for nothing else."""
+
+    seconds: float
+    fits: bool
+    blocks: int
+
+
+def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -> Cost:
+    blocks = gpu_blocks(kernel, schedule, sizes)
+    looped = {axis for axis, tile in kernel.tiles.items() if tile.place == "loop"}
+
+    def tiles(axis: Expr) -> int:
+        return math.ceil(sizes(axis) / blocks.get(axis, 1))
+
+    def elements(axes: frozenset[Expr]) -> int:
+        return math.prod(blocks.get(axis, 1) for axis in axes)
+
+    def seconds(body: tuple[Statement, ...] | list[Statement], done: set[Expr]) -> float:
+        """The time of one block that has a processor to itself."""
+        work = moved = loops = 0.0
+        seen: set[Expr] = set()
+        for statement in body:
+            if isinstance(statement, Loop) and statement.axis not in seen:
+                seen.add(statement.axis)
+                share = schedule.shape.splits if statement.spans else 1
+                loops += math.ceil(tiles(statement.axis) / share) * seconds(statement.body, set(done))
+            for expr in postorder(exprs_of(statement), lambda e: e not in done):
+                if expr in done:
+                    continue
+                done.add(expr)
+                if expr.op == "dot":
+                    rate = device.matrix_flops / (1 if expr.value[1] else 6)
+                    work += 2 * elements(expr.axes | {expr.args[0]}) / rate
+                elif expr.op == "load":
+                    moved += elements(expr.axes) * expr.value.dtype.itemsize
+                else:
+                    work += operation_cost(expr) * elements(expr.axes) / device.vector_ops / 2
+        # Tiles that neighbours share come from the cache, at about twice the memory's rate.
+        return (work + moved / device.bandwidth / 2) * device.processors + loops + 5e-8
+
+    dots = find(kernel.exprs(), "dot")
+    count = math.prod(tiles(axis) for axis in kernel.grid if axis.value != PIECE) * schedule.shape.splits
+    staged = {e for e in find(kernel.exprs(), "load") if len(kernel.dims(e.axes)) == 2} if dots else set()
+    written = kernel.written()
+    shared = sum(
+        {
+            (load.value, load.axes & looped == set()): elements(load.axes)
+            * load.value.dtype.itemsize
+            * (schedule.stages if load.axes & looped else 1)
+            for load in staged
+            if load.value not in written and (load.axes & looped or any(load in d.args for d in dots))
+        }.values()
+    )
+    held = max((_accumulators(loop, elements) for loop in walk(kernel.body) if isinstance(loop, Loop)), default=0)
+    if any(dot.value[1] is None for dot in dots):
+        held *= 2  # the three passes of a float32 product keep partial results apart
+    fits = shared <= device.shared_bytes - 2048 and held <= schedule.warps * 32 * 200
+    waves = math.ceil(count / device.processors)
+    merge = device.launch_seconds * (1 + count / 2000) if schedule.shape.splits > 1 else 0
+    return Cost(waves * (seconds(kernel.body, set()) + 1e-6 * bool(dots)) + merge, fits, count)
+
+
+def _accumulators(loop: Loop, elements: Callable[[frozenset[Expr]], int]) -> int:
+    exprs = [expr for statement in walk(loop.body) for expr in exprs_of(statement)]
+    return sum(elements(dot.axes) for dot in find(exprs, "dot"))
+
+
+Lowerer = Callable[[Shape], Kernel | None]
+
+
+def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> list[Schedule]:
+    """`lowered` gives the kernel for a shape, whatever its number of splits, or None if none."""
+    sizes = tiling.sizes
+    base = lowered(Shape())
+    assert base is not None
+    options = _product_options(base, device) if find(base.exprs(), "dot") else _vector_options(base, tiling)
+    found: dict[object, tuple[Schedule, Cost]] = {}
+    for option in options:
+        for schedule in _with_splits(option, lowered, sizes, device):
+            kernel = lowered(schedule.shape)
+            assert kernel is not None
+            blocks = tuple(gpu_blocks(kernel, schedule, sizes).values())
+            key = (blocks, schedule.warps, schedule.stages, schedule.shape)
+            found.setdefault(key, (schedule, estimate(kernel, schedule, sizes, device)))
+    fitting = [pair for pair in found.values() if pair[1].fits] or list(found.values())[-1:]
+    best = min(cost.seconds for _, cost in fitting)
+    # The lists are in the order that experience suggests; the model overrules only by a margin.
+    ranked = sorted(fitting, key=lambda pair: int(math.log(max(pair[1].seconds, 1e-9) / max(best, 1e-9), 1.3)))
+    chosen = [schedule for schedule, _ in ranked[:MOST_CANDIDATES]]
+    if chosen[0].descriptors:
+        chosen.append(dataclasses.replace(chosen[0], descriptors=False))
+    if base.skips:
+        chosen.append(chosen[0].reshaped(skip=False))
+    last_resort = dataclasses.replace(fitting[-1][0], descriptors=False)
+    return [*chosen, last_resort] if last_resort not in chosen else chosen
+
+
+def _with_splits(option: Schedule, lowered: Lowerer, sizes: Sizes, device: Device) -> list[Schedule]:
+    kernel = lowered(option.shape)
+    if kernel is None:
+        return []
+    cost = estimate(kernel, option, sizes, device)
+    has_dots = bool(find(kernel.exprs(), "dot"))
+    wanted = device.processors * (2 if has_dots else 4)
+    if cost.blocks >= wanted or cost.seconds < 4 * device.launch_seconds:
+        return [option]
+    ranked = []
+    for splits in SPLITS:
+        split = option.reshaped(splits=splits)
+        if cost.blocks * splits <= 8 * wanted and (kernel := lowered(split.shape)) is not None:
+            ranked.append((estimate(kernel, split, sizes, device).seconds, splits, split))
+    ranked = [entry for entry in sorted(ranked) if entry[0] < cost.seconds]
+    # One block for each processor cannot hide the memory's latency; offer a fuller choice too.
+    fuller = [split for _, splits, split in ranked if cost.blocks * splits >= 0.9 * wanted]
+    return list(dict.fromkeys([*fuller[:1], *(split for _, _, split in ranked[:1])])) or [option]
+
+
+def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
+    knobs = {tile.knob for tile in kernel.tiles.values()}
+    inner_loop = any(kernel.tiles[dot.args[0]].knob == "depth" for dot in find(kernel.exprs(), "dot"))
+    descriptors = device.capability >= 90
+    for rows, other, depth, warps, stages in _PRODUCT_TILES if inner_loop else _FOLD_TILES:
+        cols = 256 if "fold" in knobs and other > 32 else other
+        yield Schedule(rows, cols, other, depth, warps, stages, descriptors)
+
+
+def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
+    sizes = tiling.sizes
+    by_knob = {tile.knob: axis for axis, tile in kernel.tiles.items()}
+    if not find(kernel.exprs(), "across") and "fold" not in by_knob:
+        shapes = ((64, 64, 8), (32, 32, 4)) if "cols" in by_knob else ((1024, 1, 4), (4096, 1, 8), (256, 1, 4))
+        yield from (Schedule(rows, cols, warps=warps) for rows, cols, warps in shapes)
+        return
+    rows = by_knob.get("rows")
+    loads = [load for load in find(kernel.exprs(), "load") if load.value not in kernel.written()]
+    largest = max(loads, key=lambda load: sizes.count(load.axes), default=None)
+    wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
+    held = max((power_of_two(sizes(axis)) for axis in wholes), default=1)
+    if rows is not None and (largest is None or tiling.unit_axis(largest) is rows or len(kernel.dims(largest.axes)) < 2):
+        # Rows lie side by side in memory, or share what they read: take many at a time.
+        for count, fold, warps in ((128, 32, 4), (64, 64, 4), (32, 128, 4), (128, 8, 4), (64, 16, 2), (256, 32, 8)):
+            yield Schedule(count, fold=fold, warps=warps, shape=Shape(whole=64))
+    if "fold" not in by_knob and held <= 2**14:
+        for least, each in ((2048, 16), (1024, 8), (4096, 32)):
+            size = max(least, held)
+            yield Schedule(size // held, 64, warps=_warps(size, each))
+        if held <= 1024:
+            return
+    beside = held if "fold" in by_knob and rows is None else 1
+    for size, each in ((4096, 16), (8192, 16), (2048, 16), (16384, 32)):
+        fold = max(size // beside, 1) if "cols" not in by_knob else size // 64
+        longest = max((power_of_two(sizes(a)) for a, t in kernel.tiles.items() if t.knob == "fold"), default=fold)
+        yield Schedule(max(fold // longest, 1), 64, fold, warps=_warps(size, each), shape=Shape(whole=1024))
+
+
+def _warps(elements: int, each: int) -> int:
+    return min(max(elements // (32 * each), 1), 32)

@@ -1,0 +1,144 @@
+"""The tile IR: loops and assignments whose expressions stand for whole tiles.
+
+It adds four kinds of node to the expression IR, and has no `reduce` left:
+
+| op     | args           | meaning                                             |
+|--------|----------------|-----------------------------------------------------|
+| var    | its axes       | a variable that a loop carries                      |
+| across | axis, term     | a reduction over the current tile of the axis       |
+| dot    | axis, a, b     | a matrix product over the current tile of the axis  |
+| inside | axis           | false in the padding of a tile that overhangs       |
+
+and `param` for an axis's length and block size. Block sizes are no part of a kernel.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, node
+from warpsmith.compiler.ir.printer import Printer
+
+PIECE = "piece"  # the axis over the blocks that share a split fold
+Knob = Literal["one", "rows", "cols", "fold", "depth", "whole"]
+
+
+class Tile(NamedTuple):
+    """How an axis is run, and which of a schedule's numbers is its block size."""
+
+    place: Literal["grid", "loop", "whole"]
+    knob: Knob
+    padded: bool = True  # a block may reach past the end
+
+
+def length(axis: Expr) -> Expr:
+    return node("param", (), INDEX, f"n_{axis.value}")
+
+
+def block(axis: Expr) -> Expr:
+    return node("param", (), INDEX, f"BLOCK_{axis.value.upper()}")
+
+
+@dataclass(frozen=True)
+class Let:
+    """Evaluate these now, because a loop that follows does not change them."""
+
+    exprs: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    """All values are computed before any variable changes."""
+
+    values: dict[Expr, Expr]
+
+
+@dataclass(frozen=True)
+class Store:
+    target: Expr
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs over the tiles in `spans`, half-open ranges of tile numbers; None means all tiles."""
+
+    axis: Expr
+    spans: tuple[tuple[Expr, Expr], ...] | None
+    body: tuple["Statement", ...]
+    padded: bool = True
+    note: str = ""
+    rare: bool = False
+
+
+Statement = Let | Assign | Store | Loop
+
+
+@dataclass
+class Kernel:
+    tiles: dict[Expr, Tile]  # in the order of a tile's dimensions
+    grid: list[Expr]  # slowest first
+    body: list[Statement]
+    sources: tuple[str, ...] = ()
+    derivations: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
+    skips: bool = False  # it leaves out masked tiles
+    summarises: bool = False  # it needs a summary of a mask for that
+
+    def exprs(self) -> list[Expr]:
+        return [expr for statement in walk(self.body) for expr in exprs_of(statement)]
+
+    def written(self) -> list[Tensor]:
+        return list(dict.fromkeys(s.target.value for s in walk(self.body) if isinstance(s, Store)))
+
+    def tensors(self) -> list[Tensor]:
+        written = self.written()
+        read = dict.fromkeys(load.value for load in find(self.exprs(), "load"))
+        return [*(tensor for tensor in read if tensor not in written), *written]
+
+    def dims(self, axes: frozenset[Expr]) -> tuple[Expr, ...]:
+        """Those of `axes` that are dimensions of a tile, in order."""
+        return tuple(axis for axis, tile in self.tiles.items() if axis in axes and tile.knob != "one")
+
+    def __str__(self) -> str:
+        show = Printer(self.exprs())
+        head = [f"{tile.place} {axis.value} < {show(axis.extent)}, block: {tile.knob}" for axis, tile in self.tiles.items()]
+        return "\n".join([*head, *_lines(self.body, show, "")])
+
+
+def walk(body: Sequence[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield statement
+        if isinstance(statement, Loop):
+            yield from walk(statement.body)
+
+
+def exprs_of(statement: Statement) -> list[Expr]:
+    match statement:
+        case Let(exprs):
+            return list(exprs)
+        case Assign(values):
+            return list(values.values())
+        case Store(target, value):
+            return [value, target]
+        case Loop():
+            return [end for span in statement.spans or () for end in span]
+
+
+def assigned(body: Sequence[Statement]) -> set[Expr]:
+    return {var for s in walk(body) if isinstance(s, Assign) for var in s.values}
+
+
+def _lines(body: Sequence[Statement], show: Printer, indent: str) -> Iterator[str]:
+    for statement in body:
+        texts = [show(expr) for expr in exprs_of(statement)]
+        yield from (indent + line for line in show.take())
+        if isinstance(statement, Assign):
+            yield f"{indent}{', '.join(var.value for var in statement.values)} = {', '.join(texts)}"
+        elif isinstance(statement, Store):
+            yield f"{indent}{texts[1]} = {texts[0]}"
+        elif isinstance(statement, Loop):
+            spans = " and ".join(f"{a} .. {b}" for a, b in zip(texts[::2], texts[1::2], strict=True))
+            note = f"  # {statement.note}" if statement.note else ""
+            yield f"{indent}for tiles of {statement.axis.value}{' in ' + spans if spans else ''}:{note}"
+            yield from _lines(statement.body, show, indent + "    ")

@@ -1,0 +1,143 @@
+"""The measured search: compile a kernel's candidate schedules side by side, and time them."""
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.base import cache
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.generate import Generator
+from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.options import Options
+from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.space import Schedule
+from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.compiler.steps import Bound, Step
+from warpsmith.compiler.version import compiler_version
+from warpsmith.measure.timing import time_interleaved
+
+log = logging.getLogger(__name__)
+SMALL_BYTES = 2**20  # a kernel that touches less than this is bound by its launch
+
+
+class Search:
+    """`tensors` holds what the stages so far have read and written; without it nothing is run."""
+
+    def __init__(self, generator: Generator, options: Options, tensors: dict[Tensor, torch.Tensor] | None):
+        self.generator, self.options, self.tensors = generator, options, tensors
+        self.choices: dict[str, Any] = {}
+
+    def best(self, fused: Fused) -> list[Step]:
+        key = self.generator.key(fused)
+        given = self.options.choices
+        if given is not None or self.tensors is None or not self.options.tune_seconds:
+            return self._replay(fused, key, (given or {}).get(key)) or self._first(fused, key)
+        from warpsmith.compiler.emit.triton_runtime import VERSION
+
+        entry = cache.digest(key, compiler_version(), VERSION)
+        if steps := self._replay(fused, key, cache.read("schedules", entry)):
+            return steps
+        with cache.lock("schedules", entry):
+            steps = self._replay(fused, key, cache.read("schedules", entry)) or self._tune(fused, key)
+            cache.write("schedules", entry, self.choices[key])
+        return steps
+
+    def _replay(self, fused: Fused, key: str, stored: Any) -> list[Step] | None:
+        if stored is None:
+            return None
+        try:
+            schedule = Schedule(**{**stored, "shape": Shape(**stored["shape"])})
+            steps = self.generator.triton_steps(fused, schedule)
+            self._compile(steps)
+        except Exception as error:  # an entry that no longer works is searched for again
+            log.info("a stored schedule is of no use: %s", error)
+            return None
+        self.choices[key] = stored
+        return steps
+
+    def _first(self, fused: Fused, key: str, schedules: Sequence[Schedule] = ()) -> list[Step]:
+        failure: Exception | None = None
+        for schedule in schedules or self.generator.candidates(fused):
+            if steps := self._try(fused, schedule):
+                try:
+                    self._compile(steps)
+                except Exception as error:  # Triton fails in many ways; the next schedule may not
+                    failure = error
+                    continue
+                self.choices[key] = dataclasses.asdict(schedule)
+                return steps
+        lines = str(failure).strip().splitlines() or [type(failure).__name__]
+        raise Unsupported(f"no Triton schedule compiled: {lines[-1]}") from failure
+
+    def _try(self, fused: Fused, schedule: Schedule) -> list[Step] | None:
+        try:
+            return self.generator.triton_steps(fused, schedule)
+        except Unsupported as why:
+            log.debug("%s: %s", schedule, why)
+            return None
+
+    def _compile(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if step.binaries is not None:
+                binary = step.binaries.get(step.scalars(self.generator.sizes.values))
+                if self.tensors is not None:
+                    with torch.cuda.device(self._device()):
+                        binary[(1, 1, 1)]  # loads it and builds its launcher, without launching
+
+    def _device(self) -> torch.device:
+        assert self.tensors is not None
+        return next((t.device for t in self.tensors.values()), torch.device("cuda"))
+
+    def _tune(self, fused: Fused, key: str) -> list[Step]:
+        assert self.tensors is not None
+        schedules = self.generator.candidates(fused)
+        plans = {s: steps for s in schedules if (steps := self._try(fused, s))}
+        sizes = self.generator.sizes
+        touched = [t for steps in list(plans.values())[:1] for step in steps for t in step.kernel.tensors()]
+        if len(plans) < 2 or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES:
+            return self._first(fused, key, schedules)
+        ready = self._compile_all(plans)
+        if not ready:
+            return self._first(fused, key, schedules)
+        inputs, values = list(self.tensors), list(self.tensors.values())
+        runs = {str(n): Bound(plans[s], inputs, (), sizes, self._device()) for n, s in enumerate(ready)}
+        times = time_interleaved(
+            {name: lambda run=run: run(values) for name, run in runs.items()},  # type: ignore[misc]
+            self._device(),
+            seconds=min(self.options.tune_seconds / 4, 0.5),
+            rounds=5,
+            device_only=True,
+            memory=False,
+        )
+        for name, timing in times.items():
+            log.info("%.4f ms: %s", timing.ms, ready[int(name)])
+        winner = ready[int(min(times, key=lambda name: times[name].ms))]
+        self.choices[key] = dataclasses.asdict(winner)
+        return plans[winner]
+
+    def _compile_all(self, plans: Mapping[Schedule, list[Step]]) -> list[Schedule]:
+        """The schedules that compile within the time allowed, in their order."""
+        deadline = time.monotonic() + self.options.tune_seconds
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        with concurrent.futures.ThreadPoolExecutor(cores) as pool:
+            jobs = {s: [pool.submit(self._compile, [step]) for step in steps] for s, steps in plans.items()}
+            for group in jobs.values():
+                for job in group:
+                    with contextlib.suppress(Exception):
+                        job.result(max(deadline - time.monotonic(), 0))
+            pool.shutdown(cancel_futures=True)
+        ready = []
+        for schedule, group in jobs.items():
+            errors = [job.cancelled() or job.exception() for job in group]
+            if any(errors):
+                log.info("dropped %s: %s", schedule, errors)
+            else:
+                ready.append(schedule)
+        return ready

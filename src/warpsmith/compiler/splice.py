@@ -1,0 +1,177 @@
+"""Replaces the nodes of each claim by one call, and keeps a copy of them as its reference."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.claims import Claim, Claims
+from warpsmith.compiler.frontend.fx_tools import example, hint, size_node
+from warpsmith.compiler.frontend.graph import LoweredGraph
+from warpsmith.compiler.frontend.tracing import is_plain
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.ir.program import Program, transform
+from warpsmith.compiler.options import Options
+from warpsmith.compiler.region import Region
+
+
+@dataclasses.dataclass
+class _Call:
+    region: Region
+    claim: Claim
+    inputs: dict[fx.Node, Tensor]
+    sizes: list[fx.Node]
+
+
+def splice(graph: LoweredGraph, claims: Claims, options: Options, as_operators: bool) -> list[Region]:
+    # Every reference is copied before any node is replaced.
+    calls = []
+    for claim in claims.claims:
+        try:
+            calls.append(_prepare(graph, claims, claim, options))
+        except Unsupported as why:
+            claims.declined |= {definition.tensor: str(why) for definition in claim.definitions}
+    order = {node: n for n, node in enumerate(graph.graph.nodes)}
+    results: dict[fx.Node, fx.Node] = {}
+    turned: dict[tuple[fx.Node, Tensor], fx.Node] = {}
+    for call in calls:
+        homes = [graph.homes[tensor] for tensor in call.claim.outputs]
+        with graph.graph.inserting_before(max(homes, key=order.__getitem__)):
+            tensors = []
+            for node, tensor in call.inputs.items():
+                if (node, tensor) not in turned and (dim := _badly_placed(tensor, node, call.claim, claims)) is not None:
+                    moved = graph.graph.call_method("contiguous", (graph.graph.call_method("movedim", (node, dim, 0)),))
+                    turned[node, tensor] = graph.graph.call_method("movedim", (moved, 0, dim))
+                tensors.append(turned.get((node, tensor), node))
+            if as_operators:
+                made = graph.graph.call_function(call.region.as_operator(), (tensors, call.sizes))
+            else:
+                made = graph.graph.call_function(call.region, (*tensors, *call.sizes))
+            for n, home in enumerate(homes):
+                results[home] = graph.graph.call_function(operator.getitem, (made, n))
+                results[home].meta.update(home.meta)
+    order = {node: n for n, node in enumerate(graph.graph.nodes)}
+    for home, result in results.items():
+        home.replace_all_uses_with(result, lambda user, at=order[result]: order[user] > at)  # type: ignore[misc]
+    remove_dead(graph)
+    for copy in graph.guards:
+        original: Any = copy.args[0] if copy.users else None
+        if original is not None and len(original.users) == 1 and (original not in graph.lowerings or not graph.lowerings[original].base):
+            copy.replace_all_uses_with(original)
+            graph.graph.erase_node(copy)
+    return [call.region for call in calls]
+
+
+def remove_dead(graph: LoweredGraph) -> None:
+    for node in reversed(graph.graph.nodes):
+        if node in graph.pure and not node.users:
+            graph.graph.erase_node(node)
+            graph.lowerings.pop(node, None)
+
+
+def _badly_placed(tensor: Tensor, node: fx.Node, claim: Claim, claims: Claims) -> int | None:
+    """The innermost dimension of a matrix that a loop reads, if tiles would stride over it.
+
+    A bias looked up for each pair of positions has its heads innermost. One copy with the heads
+    outermost serves every layer.
+    """
+    uses = [use for stage in claim.stages for use in stage.reads.get(tensor, ()) if use.scope and not use.as_operand]
+    strides = [hint(stride) for stride in example(node).stride()] if uses else []
+    units = [dim for dim, stride in enumerate(strides) if stride == 1 and tensor.shape[dim] is not build.ONE]
+    if not units or not any(claims.traits[d.tensor].product for d in claim.definitions):
+        return None
+    use, dim = uses[0], units[0]
+    rows = [claims.sizes(n) for at, n in zip(use.indices, tensor.shape, strict=True) if at.axes.isdisjoint(use.loops)]
+    return dim if use.indices[dim].axes.isdisjoint(use.loops) and max(rows) > 4 * claims.sizes(tensor.shape[dim]) else None
+
+
+def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options) -> _Call:
+    homes = [graph.homes[tensor] for tensor in claim.outputs]
+    epoch = graph.lowerings[homes[0]].epoch
+    inside = {definition.tensor for definition in claim.definitions}
+    nodes, boundary = _replaced(graph, claims, homes, inside)
+    inputs = {node: graph.tensor_of(node, epoch) for node in boundary if is_plain(example(node))}
+    numbers = {node: graph.symbols.convert(example(node)) for node in boundary if node not in inputs}
+    orders = tuple(graph.lowerings[home].order for home in homes)
+    program = Program(tuple(inputs.values()), tuple(claim.definitions), tuple(claim.outputs), orders)
+    names = program.sizes()
+    shaped = {n.value: (t, dim) for t in program.inputs for dim, n in enumerate(t.shape) if n.op == "size"}
+    extra = [name for name in names if name not in shaped]
+    reference = _reference(graph, nodes, inputs, numbers, shaped, extra, homes)
+    # Standard names make the same layer of a model the same program.
+    tensors = [*program.inputs, *(definition.tensor for definition in program.definitions)]
+    program = transform(
+        program,
+        {build.size(name): build.size(f"n{n}") for n, name in enumerate(names)},
+        {tensor: f"t{n}" for n, tensor in enumerate(tensors)},
+    )
+    region = Region(program, reference, claim.why, example(homes[0]).device, options)
+    region.examples = [*(_like(example(node)) for node in inputs), *map(graph.symbols.examples.get, extra)]
+    return _Call(region, claim, inputs, [graph.suppliers[name] for name in extra])
+
+
+def _like(fake: torch.Tensor) -> torch.Tensor:
+    shape, strides = ([hint(size) for size in sizes] for sizes in (fake.shape, fake.stride()))
+    return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
+
+
+def _replaced(graph: LoweredGraph, claims: Claims, homes: Sequence[fx.Node], inside: set[Tensor]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The nodes that compute `homes`, in order, and the nodes outside that they read."""
+    epoch = graph.lowerings[homes[0]].epoch
+    nodes: set[fx.Node] = set()
+    boundary: dict[fx.Node, None] = {}
+    pending = list(homes)
+    while pending:
+        node = pending.pop()
+        if node in nodes:
+            continue
+        lowering = graph.lowerings.get(node)
+        value = lowering.value if lowering and lowering.epoch == epoch else None
+        held = isinstance(value, Tensor) and value in claims.stored and value not in inside and graph.homes[value] is node
+        if value is None or held:
+            boundary[node] = None
+        else:
+            nodes.add(node)
+            pending += reversed(node.all_input_nodes)
+    return [node for node in graph.graph.nodes if node in nodes], list(boundary)
+
+
+def _reference(
+    graph: LoweredGraph,
+    nodes: Sequence[fx.Node],
+    inputs: dict[fx.Node, Tensor],
+    numbers: dict[fx.Node, Any],
+    shaped: dict[str, tuple[Tensor, int]],
+    extra: Sequence[str],
+    homes: Sequence[fx.Node],
+) -> fx.GraphModule:
+    copy = fx.Graph()
+    values: dict[fx.Node, Any] = {node: copy.placeholder(f"x{n}") for n, node in enumerate(inputs)}
+    sizes = {name: copy.placeholder(f"n{n}") for n, name in enumerate(extra)}
+    holders = {tensor: values[node] for node, tensor in inputs.items()}
+    sizes |= {name: copy.call_method("size", (holders[tensor], dim)) for name, (tensor, dim) in shaped.items()}
+
+    def number(value: Any) -> Any:
+        if isinstance(value, torch.Size):
+            return tuple(number(graph.symbols.convert(size)) for size in value)
+        if not isinstance(value, Expr):
+            return value
+        if not all(size.value in sizes for size in find([value], "size")):
+            raise Unsupported("it depends on a size that it does not read")
+        return size_node(copy, value, sizes)
+
+    values |= {node: number(value) for node, value in numbers.items()}
+    modes = [copy.call_function(_enter_autocast, (d, dtype, True, False)) for d, dtype in graph.lowerings[homes[0]].autocast]
+    for n, node in enumerate(nodes):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = copy.create_node(node.op, node.target, args, kwargs, name=f"v{n}")
+    for mode in reversed(modes):
+        copy.call_function(_exit_autocast, (mode,))
+    copy.output(tuple(values[home] for home in homes))
+    return fx.GraphModule(torch.nn.Module(), copy)

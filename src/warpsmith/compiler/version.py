@@ -1,0 +1,12 @@
+"""A hash of the compiler's own source, so that nothing cached outlives a change to it."""
+
+import functools
+from pathlib import Path
+
+from warpsmith.base import cache
+
+
+@functools.cache
+def compiler_version() -> str:
+    files = sorted(Path(__file__).parent.rglob("*.py"))
+    return cache.digest(*(file.read_text(encoding="utf-8") for file in files))
