@@ -99,6 +99,7 @@ CASES = {
         (T - 4) // 3 + (T - 4) % 3 + T**2
     ),
     "Y[i] = T[i] / 2": lambda T: T / 2,
+    "Y[i,j] = (1 - M[i,j]) * A[i,j]": lambda M, A: ~M * A,
     "Y[i] = float32(bfloat16(X[i]))": lambda X: X.bfloat16().float(),
     "Y[i] = int32(3 * X[i])": lambda X: (3 * X).int(),
 }

@@ -99,8 +99,8 @@ def _window_sinks(inputs: Sequence[Tensor]) -> Function:
     mask = _block_mask(inputs, window=inputs[0].shape[-2] // 4)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
-        out, aux = flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True))
-        assert aux.lse is not None
+        found: Any = flex_attention(q, k, v, block_mask=mask, return_aux=AuxRequest(lse=True))
+        out, aux = found
         # A sink takes its share of the softmax and adds no value.
         share = torch.sigmoid(aux.lse - sinks[None, :, None])
         return (out * share[..., None]).to(out.dtype)

@@ -29,8 +29,7 @@ def load_python(path: Path, request: Request) -> Loaded:
                 "if Model takes arguments, get_init_inputs()"
             )
     with _blamed(path):
-        arguments = getattr(module, "get_init_inputs", list)()
-    with _blamed(path):
+        arguments: Any = getattr(module, "get_init_inputs", list)()
         if isinstance(arguments, dict):
             model = module.Model(**arguments)
         else:

@@ -63,7 +63,8 @@ def _number(name: str, text: str) -> float:
 def _shapes(
     formula: Formula, flags: tuple[str, ...]
 ) -> tuple[dict[str, tuple[int, ...]], dict[str, torch.dtype]]:
-    shapes, dtypes, lengths = {}, {}, {}
+    shapes, dtypes = {}, {}
+    lengths: dict[int, int] = {}
     for name, text in _pairs("--shape", flags):
         written, _, dtype = text.partition(":")
         parts = re.split(r"[,x×\s]+", written.strip("()[], ")) if written else []

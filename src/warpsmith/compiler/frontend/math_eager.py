@@ -33,8 +33,8 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{op: getattr(math, op) for op in REAL if hasattr(math, op)},
     "pow": math.pow,
     "abs": abs,
-    "maximum": max,
-    "minimum": min,
+    "maximum": lambda a, b: max(a, b) * type(a + b)(1),
+    "minimum": lambda a, b: min(a, b) * type(a + b)(1),
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "where": lambda condition, a, b: (a if condition else b) * type(a + b)(1),
 }
@@ -131,6 +131,10 @@ def _align(value: Named, dims: Dims) -> Any:
     return tensor
 
 
+def _is_boolean(value: Any) -> bool:
+    return value.dtype == torch.bool if isinstance(value, torch.Tensor) else isinstance(value, bool)
+
+
 def _is_float_array(value: Named) -> bool:
     return len(value[1]) > 0 and value[0].is_floating_point()
 
@@ -193,6 +197,9 @@ class _Run:
         return self.call(op, wide).item(), ()
 
     def call(self, op: str, args: list[Any]) -> torch.Tensor:
+        if op == "sub" and any(map(_is_boolean, args)):  # PyTorch refuses `1 - mask`
+            dtype = torch.result_type(args[0], args[1])
+            args = [self.tensor(arg).to(dtype) if _is_boolean(arg) else arg for arg in args]
         if op in _OPERATORS:
             return _OPERATORS[op](*args)
         if op == "where":
