@@ -8,7 +8,12 @@ from torch import fx
 
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.claims import Claims
-from warpsmith.compiler.frontend.fx_tools import example_tensors, needs_gradients, operation_name, source_line
+from warpsmith.compiler.frontend.fx_tools import (
+    example_tensors,
+    needs_gradients,
+    operation_name,
+    source_line,
+)
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.options import Options
@@ -38,7 +43,9 @@ class Backend:
         self.graphs = 0
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        on_gpu = any(t.device.type == "cuda" for node in module.graph.nodes for t in example_tensors(node))
+        on_gpu = any(
+            t.device.type == "cuda" for node in module.graph.nodes for t in example_tensors(node)
+        )
         inductor = (self.options.rest or ("inductor" if on_gpu else "aten")) == "inductor"
         if needs_gradients(module.graph):
             regions, left = [], [Left("the whole graph", "it needs gradients", "")]
@@ -71,7 +78,11 @@ class Backend:
 
     def choices(self) -> dict[str, Any]:
         """The schedules found so far, for `Options(choices=...)`."""
-        return {key: choice for region in self.regions for key, choice in region.compiled.choices().items()}
+        return {
+            key: choice
+            for region in self.regions
+            for key, choice in region.compiled.choices().items()
+        }
 
 
 def _inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -81,7 +92,11 @@ def _inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., An
 
 
 def backend(
-    module: fx.GraphModule, inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
 ) -> Callable[..., Any]:
     """The entry point behind `torch.compile(backend="warpsmith")`."""
     if mode not in (None, "default"):

@@ -38,7 +38,14 @@ def watch_regions(watcher: Watcher) -> Iterator[None]:
 class Region:
     """It and its `reference` take tensors and then integers, and return a tuple of tensors."""
 
-    def __init__(self, program: Program, reference: fx.GraphModule, why: str, device: torch.device, options: Options):
+    def __init__(
+        self,
+        program: Program,
+        reference: fx.GraphModule,
+        why: str,
+        device: torch.device,
+        options: Options,
+    ):
         settings = options.emitter, bool(options.tune_seconds), options.choices, device
         key = cache.digest(fingerprint(program), compiler_version(), str(settings))
         # Equal regions, as in a model's layers, share their plans.
@@ -65,7 +72,11 @@ class Region:
         if self.name not in _operators:
             _operators[self.name] = self
             _library.define(f"{self.name}(Tensor[] tensors, SymInt[] sizes) -> Tensor[]")  # type: ignore[no-untyped-call]
-            _library.impl(self.name, lambda tensors, sizes: list(self(*tensors, *sizes)), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+            _library.impl(
+                self.name,
+                lambda tensors, sizes: list(self(*tensors, *sizes)),
+                "CompositeExplicitAutograd",
+            )  # type: ignore[no-untyped-call]
             torch.library.register_fake(f"warpsmith::{self.name}", self._fake, lib=_library)
         return getattr(torch.ops.warpsmith, self.name).default
 

@@ -29,7 +29,9 @@ class _Call:
     sizes: list[fx.Node]
 
 
-def splice(graph: LoweredGraph, claims: Claims, options: Options, as_operators: bool) -> list[Region]:
+def splice(
+    graph: LoweredGraph, claims: Claims, options: Options, as_operators: bool
+) -> list[Region]:
     # Every reference is copied before any node is replaced.
     calls = []
     for claim in claims.claims:
@@ -45,8 +47,12 @@ def splice(graph: LoweredGraph, claims: Claims, options: Options, as_operators: 
         with graph.graph.inserting_before(max(homes, key=order.__getitem__)):
             tensors = []
             for node, tensor in call.inputs.items():
-                if (node, tensor) not in turned and (dim := _badly_placed(tensor, node, call.claim, claims)) is not None:
-                    moved = graph.graph.call_method("contiguous", (graph.graph.call_method("movedim", (node, dim, 0)),))
+                if (node, tensor) not in turned and (
+                    dim := _badly_placed(tensor, node, call.claim, claims)
+                ) is not None:
+                    moved = graph.graph.call_method(
+                        "contiguous", (graph.graph.call_method("movedim", (node, dim, 0)),)
+                    )
                     turned[node, tensor] = graph.graph.call_method("movedim", (moved, 0, dim))
                 tensors.append(turned.get((node, tensor), node))
             if as_operators:
@@ -62,7 +68,11 @@ def splice(graph: LoweredGraph, claims: Claims, options: Options, as_operators: 
     remove_dead(graph)
     for copy in graph.guards:
         original: Any = copy.args[0] if copy.users else None
-        if original is not None and len(original.users) == 1 and (original not in graph.lowerings or not graph.lowerings[original].base):
+        if (
+            original is not None
+            and len(original.users) == 1
+            and (original not in graph.lowerings or not graph.lowerings[original].base)
+        ):
             copy.replace_all_uses_with(original)
             graph.graph.erase_node(copy)
     return [call.region for call in calls]
@@ -81,14 +91,32 @@ def _badly_placed(tensor: Tensor, node: fx.Node, claim: Claim, claims: Claims) -
     A bias looked up for each pair of positions has its heads innermost. One copy with the heads
     outermost serves every layer.
     """
-    uses = [use for stage in claim.stages for use in stage.reads.get(tensor, ()) if use.scope and not use.as_operand]
+    uses = [
+        use
+        for stage in claim.stages
+        for use in stage.reads.get(tensor, ())
+        if use.scope and not use.as_operand
+    ]
     strides = [hint(stride) for stride in example(node).stride()] if uses else []
-    units = [dim for dim, stride in enumerate(strides) if stride == 1 and tensor.shape[dim] is not build.ONE]
+    units = [
+        dim
+        for dim, stride in enumerate(strides)
+        if stride == 1 and tensor.shape[dim] is not build.ONE
+    ]
     if not units or not any(claims.traits[d.tensor].product for d in claim.definitions):
         return None
     use, dim = uses[0], units[0]
-    rows = [claims.sizes(n) for at, n in zip(use.indices, tensor.shape, strict=True) if at.axes.isdisjoint(use.loops)]
-    return dim if use.indices[dim].axes.isdisjoint(use.loops) and max(rows) > 4 * claims.sizes(tensor.shape[dim]) else None
+    rows = [
+        claims.sizes(n)
+        for at, n in zip(use.indices, tensor.shape, strict=True)
+        if at.axes.isdisjoint(use.loops)
+    ]
+    return (
+        dim
+        if use.indices[dim].axes.isdisjoint(use.loops)
+        and max(rows) > 4 * claims.sizes(tensor.shape[dim])
+        else None
+    )
 
 
 def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options) -> _Call:
@@ -97,11 +125,17 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
     inside = {definition.tensor for definition in claim.definitions}
     nodes, boundary = _replaced(graph, claims, homes, inside)
     inputs = {node: graph.tensor_of(node, epoch) for node in boundary if is_plain(example(node))}
-    numbers = {node: graph.symbols.convert(example(node)) for node in boundary if node not in inputs}
+    numbers = {
+        node: graph.symbols.convert(example(node)) for node in boundary if node not in inputs
+    }
     orders = tuple(graph.lowerings[home].order for home in homes)
-    program = Program(tuple(inputs.values()), tuple(claim.definitions), tuple(claim.outputs), orders)
+    program = Program(
+        tuple(inputs.values()), tuple(claim.definitions), tuple(claim.outputs), orders
+    )
     names = program.sizes()
-    shaped = {n.value: (t, dim) for t in program.inputs for dim, n in enumerate(t.shape) if n.op == "size"}
+    shaped = {
+        n.value: (t, dim) for t in program.inputs for dim, n in enumerate(t.shape) if n.op == "size"
+    }
     extra = [name for name in names if name not in shaped]
     reference = _reference(graph, nodes, inputs, numbers, shaped, extra, homes)
     # Standard names make the same layer of a model the same program.
@@ -112,7 +146,10 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
         {tensor: f"t{n}" for n, tensor in enumerate(tensors)},
     )
     region = Region(program, reference, claim.why, example(homes[0]).device, options)
-    region.examples = [*(_like(example(node)) for node in inputs), *map(graph.symbols.examples.get, extra)]
+    region.examples = [
+        *(_like(example(node)) for node in inputs),
+        *map(graph.symbols.examples.get, extra),
+    ]
     return _Call(region, claim, inputs, [graph.suppliers[name] for name in extra])
 
 
@@ -121,7 +158,9 @@ def _like(fake: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
 
 
-def _replaced(graph: LoweredGraph, claims: Claims, homes: Sequence[fx.Node], inside: set[Tensor]) -> tuple[list[fx.Node], list[fx.Node]]:
+def _replaced(
+    graph: LoweredGraph, claims: Claims, homes: Sequence[fx.Node], inside: set[Tensor]
+) -> tuple[list[fx.Node], list[fx.Node]]:
     """The nodes that compute `homes`, in order, and the nodes outside that they read."""
     epoch = graph.lowerings[homes[0]].epoch
     nodes: set[fx.Node] = set()
@@ -133,7 +172,12 @@ def _replaced(graph: LoweredGraph, claims: Claims, homes: Sequence[fx.Node], ins
             continue
         lowering = graph.lowerings.get(node)
         value = lowering.value if lowering and lowering.epoch == epoch else None
-        held = isinstance(value, Tensor) and value in claims.stored and value not in inside and graph.homes[value] is node
+        held = (
+            isinstance(value, Tensor)
+            and value in claims.stored
+            and value not in inside
+            and graph.homes[value] is node
+        )
         if value is None or held:
             boundary[node] = None
         else:
@@ -155,7 +199,10 @@ def _reference(
     values: dict[fx.Node, Any] = {node: copy.placeholder(f"x{n}") for n, node in enumerate(inputs)}
     sizes = {name: copy.placeholder(f"n{n}") for n, name in enumerate(extra)}
     holders = {tensor: values[node] for node, tensor in inputs.items()}
-    sizes |= {name: copy.call_method("size", (holders[tensor], dim)) for name, (tensor, dim) in shaped.items()}
+    sizes |= {
+        name: copy.call_method("size", (holders[tensor], dim))
+        for name, (tensor, dim) in shaped.items()
+    }
 
     def number(value: Any) -> Any:
         if isinstance(value, torch.Size):
@@ -167,7 +214,10 @@ def _reference(
         return size_node(copy, value, sizes)
 
     values |= {node: number(value) for node, value in numbers.items()}
-    modes = [copy.call_function(_enter_autocast, (d, dtype, True, False)) for d, dtype in graph.lowerings[homes[0]].autocast]
+    modes = [
+        copy.call_function(_enter_autocast, (d, dtype, True, False))
+        for d, dtype in graph.lowerings[homes[0]].autocast
+    ]
     for n, node in enumerate(nodes):
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         values[node] = copy.create_node(node.op, node.target, args, kwargs, name=f"v{n}")

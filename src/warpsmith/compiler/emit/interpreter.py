@@ -53,13 +53,20 @@ def _module(text: str) -> dict[str, Any]:
 def _widen(handle: Any) -> Any:
     if handle.dtype.scalar != tl.bfloat16:
         return handle
-    return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+    return interpreter.TensorHandle(
+        (handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32
+    )
 
 
 @contextlib.contextmanager
 def _mended() -> Iterator[None]:
     builder, reduce = interpreter.InterpreterBuilder, interpreter.ReduceOps
-    cast, dot, apply, patch_tensor = builder.cast_impl, builder.create_dot, reduce.apply_impl, interpreter._patch_lang_tensor
+    cast, dot, apply, patch_tensor = (
+        builder.cast_impl,
+        builder.create_dot,
+        reduce.apply_impl,
+        interpreter._patch_lang_tensor,
+    )
 
     def cast_impl(self: Any, source: Any, target: Any) -> Any:
         if target.scalar != tl.bfloat16:
@@ -85,7 +92,9 @@ def _mended() -> Iterator[None]:
 
     with (
         mock.patch.object(builder, "cast_impl", cast_impl),
-        mock.patch.object(builder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)),
+        mock.patch.object(
+            builder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
+        ),
         mock.patch.object(reduce, "apply_impl", apply_impl),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor),
         mock.patch.object(JITFunction, "__call__", call),

@@ -11,11 +11,11 @@ from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import Kernel, Loop
 
-_CHECKED = '''def checked(index, size):
+_CHECKED = """def checked(index, size):
     if ((index < 0) | (index >= size)).any():
         raise IndexError(f"an index is out of range for size {int(size)}")
     return index
-'''
+"""
 
 
 def emit_torch(kernel: Kernel, sizes: Sizes, name: str) -> Source:
@@ -31,12 +31,17 @@ class _TorchEmitter(Emitter):
     def emit(self) -> Source:
         with contextlib.ExitStack() as loops:
             for axis in self.kernel.grid:
-                loops.enter_context(self._tiles(axis, f"range(0, {self.length(axis)}, {self.block(axis)})"))
+                loops.enter_context(
+                    self._tiles(axis, f"range(0, {self.length(axis)}, {self.block(axis)})")
+                )
             self.statements(self.kernel.body)
         source = self.source
         parameters = ", ".join([*source.tensors, *source.scalars, *source.blocks])
         lines = ["import torch", "", "", *([_CHECKED, ""] if self.checks else []), *self.header()]
-        lines += [f"def {source.name}({parameters}):", f"    device = {list(source.tensors)[-1]}.device"]
+        lines += [
+            f"def {source.name}({parameters}):",
+            f"    device = {list(source.tensors)[-1]}.device",
+        ]
         lines += [f"    {name} = {text}" for text, name in self.constants.items()]
         source.text = "\n".join([*lines, *self.lines, ""])
         return source
@@ -56,7 +61,9 @@ class _TorchEmitter(Emitter):
 
     def _shape(self, dims: Sequence[Expr]) -> str:
         ends = map(self._ends, dims)
-        return f"[{', '.join(stop if start == '0' else f'{stop} - {start}' for start, stop in ends)}]"
+        return (
+            f"[{', '.join(stop if start == '0' else f'{stop} - {start}' for start, stop in ends)}]"
+        )
 
     def _spread(self, value: Value, dims: Sequence[Expr]) -> str:
         if tuple(dims) == value.dims:
@@ -82,7 +89,9 @@ class _TorchEmitter(Emitter):
         dims = self.kernel.dims(access.axes)
         strides = tuple(box.strides[box.axes.index(axis)] for axis in dims)
         name = self.windowed(type(box)(box.tensor, dims, strides, box.offset))
-        slices = [":" if start == "0" else f"{start}:{stop}" for start, stop in map(self._ends, dims)]
+        slices = [
+            ":" if start == "0" else f"{start}:{stop}" for start, stop in map(self._ends, dims)
+        ]
         return Value(f"{name}[{', '.join(slices) or '...'}]", dims)
 
     def _gather(self, access: Expr) -> Value:
@@ -91,17 +100,23 @@ class _TorchEmitter(Emitter):
         for at, extent in zip(access.args, access.value.shape, strict=True):
             if at in doubtful and at.op != "checked":
                 value = self.value(at)
-                indices.append(self.fresh(f"{value.text}.clamp(0, {self.scalar(extent)} - 1)", value.dims))
+                indices.append(
+                    self.fresh(f"{value.text}.clamp(0, {self.scalar(extent)} - 1)", value.dims)
+                )
             else:
                 indices.append(self.value(at))
         dims = self.join(indices)
-        return Value(f"{self.tensor(access.value)}[{', '.join(self.align(i, dims) for i in indices)}]", dims)
+        return Value(
+            f"{self.tensor(access.value)}[{', '.join(self.align(i, dims) for i in indices)}]", dims
+        )
 
     def load(self, expr: Expr) -> Value:
         if build.ZERO in expr.value.shape:
             return self.constant(build.const(0, expr.dtype))
         tile = self._slice(expr) or self._gather(expr)
-        return self.fresh(tile.text + (".float()" if expr.dtype != expr.value.dtype else ""), tile.dims)
+        return self.fresh(
+            tile.text + (".float()" if expr.dtype != expr.value.dtype else ""), tile.dims
+        )
 
     def store(self, target: Expr, value: Value) -> None:
         tile = self._slice(target) or self._gather(target)
@@ -118,8 +133,14 @@ class _TorchEmitter(Emitter):
     def across(self, expr: Expr, term: Value) -> Value:
         axis, kind = expr.args[0], expr.value[0]
         dims = self.join([term, Value("", (axis,))])
-        method = f"sum({dims.index(axis)}, dtype={expr.dtype})" if kind == "sum" else f"a{kind}({dims.index(axis)})"
-        return self.fresh(f"{self._spread(term, dims)}.{method}", tuple(a for a in dims if a is not axis))
+        method = (
+            f"sum({dims.index(axis)}, dtype={expr.dtype})"
+            if kind == "sum"
+            else f"a{kind}({dims.index(axis)})"
+        )
+        return self.fresh(
+            f"{self._spread(term, dims)}.{method}", tuple(a for a in dims if a is not axis)
+        )
 
     def dot(self, expr: Expr, left: Value, right: Value) -> Value:
         axis, precision = expr.args[0], expr.value[1]
@@ -129,7 +150,9 @@ class _TorchEmitter(Emitter):
         for operand, value in zip(expr.args[1:], (left, right), strict=True):
             dims = self.join([value, Value("", (axis,))])
             rounds = precision is not None and not build.exact_in(operand, precision)
-            texts.append(self._spread(value, dims) + (f".to({precision}).float()" if rounds else ""))
+            texts.append(
+                self._spread(value, dims) + (f".to({precision}).float()" if rounds else "")
+            )
             subscripts.append("".join(letters[a] for a in dims))
         dims = tuple(a for a in every if a is not axis)
         equation = f"{','.join(subscripts)}->{''.join(letters[a] for a in dims)}"
@@ -138,9 +161,13 @@ class _TorchEmitter(Emitter):
     def initial(self, var: Expr, value: Value) -> str:
         return self._spread(value, self.kernel.dims(var.axes))
 
-    def loop(self, loop: Loop, spans: list[tuple[str, str]]) -> contextlib.AbstractContextManager[None]:
+    def loop(
+        self, loop: Loop, spans: list[tuple[str, str]]
+    ) -> contextlib.AbstractContextManager[None]:
         step = self.block(loop.axis)
         ranges = [f"range(int({a}) * {step}, int({b}) * {step}, {step})" for a, b in spans]
         if len(ranges) > 1:
             return self._tiles(loop.axis, f"({', '.join('*' + text for text in ranges)})")
-        return self._tiles(loop.axis, ranges[0] if ranges else f"range(0, {self.length(loop.axis)}, {step})")
+        return self._tiles(
+            loop.axis, ranges[0] if ranges else f"range(0, {self.length(loop.axis)}, {step})"
+        )

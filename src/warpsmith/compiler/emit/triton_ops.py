@@ -59,7 +59,9 @@ def template(expr: Expr, device: Device) -> str:
         found = found or _FLOAT.get(op)
     else:
         signless = all(index.is_index(x) and index.nonnegative(index.poly(x)) for x in expr.args)
-        found = _INTEGER.get({"floordiv": "truncdiv", "mod": "fmod"}.get(op, op) if signless else op)
+        found = _INTEGER.get(
+            {"floordiv": "truncdiv", "mod": "fmod"}.get(op, op) if signless else op
+        )
     if found is None and op not in _COMMON:
         raise Unsupported(f"Triton has no `{op}` for {expr.dtype}")
     return found or _COMMON[op]

@@ -19,9 +19,13 @@ def mapped(call: Call, function: Callable[..., Expr], *operands: Operand) -> Ten
     return call.define(lambda *at: function(*(read(x, at, call.dtype) for x in operands)))
 
 
-def _decisive(call: Call, function: Callable[..., Expr], dtype: torch.dtype, *operands: Operand) -> Tensor:
+def _decisive(
+    call: Call, function: Callable[..., Expr], dtype: torch.dtype, *operands: Operand
+) -> Tensor:
     """For operations with jumps: their operands are rounded as eager would have stored them."""
-    return call.define(lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in operands)))
+    return call.define(
+        lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in operands))
+    )
 
 
 def _promoted(*operands: Operand) -> torch.dtype:
@@ -44,7 +48,11 @@ def _add(call: Call, a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     def combine(x: Expr, y: Expr, scale: Expr) -> Expr:
         total = build.apply("add" if call.name == "add" else "sub", x, build.mul(y, scale))
         # Adding float16's `finfo.min` must absorb a score, as it does in eager.
-        return exactly(total, call.dtype) if call.name == "add" and call.dtype == torch.float16 else total
+        return (
+            exactly(total, call.dtype)
+            if call.name == "add" and call.dtype == torch.float16
+            else total
+        )
 
     return mapped(call, combine, *((b, a) if call.name == "rsub" else (a, b)), alpha)
 
@@ -67,14 +75,21 @@ def _quotient(call: Call, op: str, a: Operand, b: Operand) -> Tensor:
 
 @rule("floor_divide remainder fmod")
 def _remainder(call: Call, a: Operand, b: Operand) -> Tensor:
-    return _quotient(call, {"floor_divide": "floordiv", "remainder": "mod"}.get(call.name, "fmod"), a, b)
+    return _quotient(
+        call, {"floor_divide": "floordiv", "remainder": "mod"}.get(call.name, "fmod"), a, b
+    )
 
 
 @rule("floor ceil trunc round.default")
 def _to_integer(call: Call, x: Tensor) -> Tensor:
     if not x.dtype.is_floating_point:
         return mapped(call, lambda value: value, x)
-    return _decisive(call, functools.partial(build.apply, {"round": "nearest"}.get(call.name, call.name)), x.dtype, x)
+    return _decisive(
+        call,
+        functools.partial(build.apply, {"round": "nearest"}.get(call.name, call.name)),
+        x.dtype,
+        x,
+    )
 
 
 @rule("lt le gt ge eq ne")
@@ -88,12 +103,19 @@ def _compare(call: Call, a: Operand, b: Operand) -> Tensor:
 
 @rule("bitwise_and bitwise_or bitwise_xor bitwise_not")
 def _bitwise(call: Call, *operands: Operand) -> Tensor:
-    return mapped(call, functools.partial(build.apply, call.name.removeprefix("bitwise_")), *operands)
+    return mapped(
+        call, functools.partial(build.apply, call.name.removeprefix("bitwise_")), *operands
+    )
 
 
 @rule("logical_and logical_or logical_xor logical_not")
 def _logical(call: Call, *operands: Operand) -> Tensor:
-    return _decisive(call, functools.partial(build.apply, call.name.removeprefix("logical_")), torch.bool, *operands)
+    return _decisive(
+        call,
+        functools.partial(build.apply, call.name.removeprefix("logical_")),
+        torch.bool,
+        *operands,
+    )
 
 
 @rule("isnan isinf")
@@ -115,7 +137,11 @@ def _power(call: Call, base: Operand, exponent: Operand) -> Tensor:
             raise Unsupported("a general power of integers")
         if known in (-1, -2):
             return call.apply("div", 1.0, build.product([x] * int(-known), x.dtype))
-        return call.apply({0.5: "sqrt", -0.5: "rsqrt"}[known], x) if known in (0.5, -0.5) else build.apply("pow", x, y)
+        return (
+            call.apply({0.5: "sqrt", -0.5: "rsqrt"}[known], x)
+            if known in (0.5, -0.5)
+            else build.apply("pow", x, y)
+        )
 
     return mapped(call, power, base, exponent)
 
@@ -169,13 +195,17 @@ def _clamp(call: Call, x: Tensor, *limits: Operand | None) -> Tensor:
 def _fill(value: Operand, at: tuple[Expr, ...], dtype: torch.dtype) -> Expr:
     """A value that is put into a tensor unchanged."""
     element = read(value, at, dtype)
-    return element if isinstance(value, Tensor) and value.dtype == dtype else exactly(element, dtype)
+    return (
+        element if isinstance(value, Tensor) and value.dtype == dtype else exactly(element, dtype)
+    )
 
 
 @rule("where.self where.ScalarSelf where.ScalarOther where.Scalar")
 def _where(call: Call, condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return call.define(
-        lambda *at: build.where(read(condition, at, torch.bool), _fill(a, at, call.dtype), _fill(b, at, call.dtype))
+        lambda *at: build.where(
+            read(condition, at, torch.bool), _fill(a, at, call.dtype), _fill(b, at, call.dtype)
+        )
     )
 
 
@@ -187,7 +217,9 @@ def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
 @rule("tril triu")
 def _triangle(call: Call, x: Tensor, diagonal: Number) -> Tensor:
     def masked(*at: Expr) -> Expr:
-        keep = build.apply("le" if call.name == "tril" else "ge", build.sub(at[-1], at[-2]), diagonal)
+        keep = build.apply(
+            "le" if call.name == "tril" else "ge", build.sub(at[-1], at[-2]), diagonal
+        )
         return build.where(keep, read(x, at), 0)
 
     return call.define(masked)
@@ -199,7 +231,9 @@ def convert(call: Call, x: Tensor, *_: object) -> Tensor:
         value = read(x, at)
         if x.dtype == call.dtype:
             return value
-        return exactly(value if call.dtype.is_floating_point else exactly(value, x.dtype), call.dtype)
+        return exactly(
+            value if call.dtype.is_floating_point else exactly(value, x.dtype), call.dtype
+        )
 
     return call.define(converted)
 
@@ -209,7 +243,15 @@ def _copy(call: Call, _: Tensor, source: Tensor, *__: object) -> Tensor:
     return convert(call, source)
 
 
-_FILLED = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "zero": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FILLED = {
+    "zeros": 0,
+    "zeros_like": 0,
+    "new_zeros": 0,
+    "zero": 0,
+    "ones": 1,
+    "ones_like": 1,
+    "new_ones": 1,
+}
 _FILL_ARGUMENT = {"scalar_tensor": 0, "full": 1, "full_like": 1, "fill": 1, "new_full": 2}
 
 
@@ -226,11 +268,16 @@ def _arange(call: Call, *args: Any) -> Tensor:
     whole = not any(number(x).dtype.is_floating_point for x in (start, step))
     if not whole and not call.dtype.is_floating_point:
         raise Unsupported("fractional steps of integers")
-    if not whole and any(isinstance(x, Expr) or not float(x * 256).is_integer() for x in (start, step)):
+    if not whole and any(
+        isinstance(x, Expr) or not float(x * 256).is_integer() for x in (start, step)
+    ):
         raise Unsupported("eager computes such steps in float64")
     dtype = torch.int64 if whole else call.dtype
     return call.define(
-        lambda i: exactly(build.add(build.mul(build.cast(i, dtype), number(step, dtype)), number(start, dtype)), call.dtype)
+        lambda i: exactly(
+            build.add(build.mul(build.cast(i, dtype), number(step, dtype)), number(start, dtype)),
+            call.dtype,
+        )
     )
 
 

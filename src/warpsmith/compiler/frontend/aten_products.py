@@ -24,7 +24,9 @@ def _matmul_at(a: Tensor, b: Tensor, at: Sequence[Expr]) -> Expr:
     rest = list(at)
     column = [rest.pop()] if len(b.shape) > 1 else []
     row = [rest.pop()] if len(a.shape) > 1 else []
-    return _contract(a.shape[-1], a.dtype, lambda k: (read(a, [*rest, *row, k]), read(b, [*rest, k, *column])))
+    return _contract(
+        a.shape[-1], a.dtype, lambda k: (read(a, [*rest, *row, k]), read(b, [*rest, k, *column]))
+    )
 
 
 @rule("matmul mm.default bmm.default mv dot")
@@ -37,7 +39,9 @@ def _addmm(call: Call, c: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Num
     def body(*at: Expr) -> Expr:
         value = call.apply("mul", _matmul_at(a, b, at), number(alpha, a.dtype))
         # With beta = 0 the added tensor is not read: it may be uninitialised.
-        return value if beta == 0 else build.add(value, build.mul(read(c, at), number(beta, a.dtype)))
+        return (
+            value if beta == 0 else build.add(value, build.mul(read(c, at), number(beta, a.dtype)))
+        )
 
     return call.define(body)
 
@@ -48,7 +52,9 @@ def _linear(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
         raise Unsupported("a weight that is no matrix")
 
     def body(*at: Expr) -> Expr:
-        value = _contract(x.shape[-1], x.dtype, lambda k: (read(x, [*at[:-1], k]), read(weight, [at[-1], k])))
+        value = _contract(
+            x.shape[-1], x.dtype, lambda k: (read(x, [*at[:-1], k]), read(weight, [at[-1], k]))
+        )
         return value if bias is None else build.add(value, read(bias, at, x.dtype))
 
     return call.define(body)
@@ -64,11 +70,15 @@ def _labels(text: str, rank: int) -> list[str]:
 
 
 @rule("einsum")
-def _einsum(call: Call, equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None) -> Tensor:
+def _einsum(
+    call: Call, equation: str, tensors: Sequence[Tensor], path: Sequence[int] | None
+) -> Tensor:
     if any(x.dtype != call.dtype for x in tensors):
         raise Unsupported("operands of mixed types")
     left, arrow, right = equation.replace(" ", "").partition("->")
-    operands = [(x, _labels(text, len(x.shape))) for x, text in zip(tensors, left.split(","), strict=True)]
+    operands = [
+        (x, _labels(text, len(x.shape))) for x, text in zip(tensors, left.split(","), strict=True)
+    ]
     if not arrow:
         right = "..." + "".join(sorted(c for c in set(left) if c.isalpha() and left.count(c) == 1))
     output = _labels(right, len(call.shape))
@@ -77,8 +87,12 @@ def _einsum(call: Call, equation: str, tensors: Sequence[Tensor], path: Sequence
         pair = sorted(order[:2] or (0, 1), reverse=True)
         chosen = [operands.pop(n) for n in pair][::-1]
         needed = {*output, *(label for _, labels in operands for label in labels)}
-        kept = list(dict.fromkeys(label for _, labels in chosen for label in labels if label in needed))
-        operands.insert(len(operands) if order else 0, (_contract_labelled(call, chosen, kept), kept))
+        kept = list(
+            dict.fromkeys(label for _, labels in chosen for label in labels if label in needed)
+        )
+        operands.insert(
+            len(operands) if order else 0, (_contract_labelled(call, chosen, kept), kept)
+        )
         order = order[2:]
     return _contract_labelled(call, operands, output)
 
@@ -93,7 +107,9 @@ def _contract_labelled(call: Call, operands: Sequence[Labelled], kept: Sequence[
 
     def body(*at: Expr) -> Expr:
         def factors(k: Expr) -> list[Expr]:
-            indices = dict(zip([*kept, *summed], [*at, *unflatten(k, [*summed.values()])], strict=True))
+            indices = dict(
+                zip([*kept, *summed], [*at, *unflatten(k, [*summed.values()])], strict=True)
+            )
             return [read(x, [indices[label] for label in labels]) for x, labels in operands]
 
         return _contract(build.product(summed.values()), call.dtype, factors)
@@ -111,12 +127,19 @@ def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> 
     many = max(call.example(a.shape[-2]), call.example(b.shape[-2])) > 25
     if order == 2 and call.example(width) > 4 and (mode == 1 or (many and not mode)):
         # Eager takes this faster and less exact way under the same conditions.
-        lengths = [Over(call, x.shape, -1).reduce("sum", lambda at, x=x: square(read(x, at))) for x in (a, b)]  # type: ignore[misc]
+        lengths = [
+            Over(call, x.shape, -1).reduce("sum", lambda at, x=x: square(read(x, at)))
+            for x in (a, b)
+        ]  # type: ignore[misc]
 
         def body(*at: Expr) -> Expr:
-            both = build.add(lengths[0]([*at[:-1], build.ZERO]), lengths[1]([*at[:-2], at[-1], build.ZERO]))
+            both = build.add(
+                lengths[0]([*at[:-1], build.ZERO]), lengths[1]([*at[:-2], at[-1], build.ZERO])
+            )
             cross = _contract(width, a.dtype, lambda k: points(at, k))
-            return build.apply("sqrt", build.apply("maximum", build.sub(both, build.mul(cross, 2)), 0))
+            return build.apply(
+                "sqrt", build.apply("maximum", build.sub(both, build.mul(cross, 2)), 0)
+            )
 
         return call.define(body)
     over = Over(call, [*call.shape, width], -1)
@@ -125,21 +148,41 @@ def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> 
 
 @rule("scaled_dot_product_attention")
 def _attention(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Number | None, grouped: bool
+    call: Call,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: Number | None,
+    grouped: bool,
 ) -> Tensor:
     if dropout:
         raise Unsupported("it drops out at random")
     define, wide = call.builder.define, compute_dtype(q.dtype)
     shape = (*call.shape[:-1], k.shape[-2])
-    factor = build.div(1.0, build.apply("sqrt", build.cast(q.shape[-1], wide))) if scale is None else number(scale, wide)
+    factor = (
+        build.div(1.0, build.apply("sqrt", build.cast(q.shape[-1], wide)))
+        if scale is None
+        else number(scale, wide)
+    )
 
     def shared(x: Tensor, at: Sequence[Expr]) -> Expr:
         if grouped:
-            at = put(at, len(at) - 3, build.apply("floordiv", at[-3], build.apply("floordiv", shape[-3], x.shape[-3])))
+            at = put(
+                at,
+                len(at) - 3,
+                build.apply("floordiv", at[-3], build.apply("floordiv", shape[-3], x.shape[-3])),
+            )
         return read(x, at)
 
     def score(*at: Expr) -> Expr:
-        value = _contract(q.shape[-1], q.dtype, lambda d: (read(q, [*at[:-1], d]), shared(k, [*at[:-2], at[-1], d])))
+        value = _contract(
+            q.shape[-1],
+            q.dtype,
+            lambda d: (read(q, [*at[:-1], d]), shared(k, [*at[:-2], at[-1], d])),
+        )
         value = build.mul(value, factor)
         if mask is not None and mask.dtype == torch.bool:
             value = build.where(read(mask, at), value, -math.inf)
@@ -151,10 +194,18 @@ def _attention(
     peak, total = Over(call, shape, -1).softmax_parts(lambda at: read(scores, at))
 
     def weight(*at: Expr) -> Expr:
-        value = build.mul(build.apply("exp", build.sub(read(scores, at), peak(at))), build.div(1.0, total(at)))
-        return build.where(build.apply("eq", peak(at), -math.inf), 0, value)  # a row that sees nothing
+        value = build.mul(
+            build.apply("exp", build.sub(read(scores, at), peak(at))), build.div(1.0, total(at))
+        )
+        return build.where(
+            build.apply("eq", peak(at), -math.inf), 0, value
+        )  # a row that sees nothing
 
     weights = define(shape, q.dtype, weight)
     return call.define(
-        lambda *at: _contract(k.shape[-2], q.dtype, lambda j: (read(weights, [*at[:-1], j]), shared(v, [*at[:-2], j, at[-1]])))
+        lambda *at: _contract(
+            k.shape[-2],
+            q.dtype,
+            lambda j: (read(weights, [*at[:-1], j]), shared(v, [*at[:-2], j, at[-1]])),
+        )
     )

@@ -32,7 +32,9 @@ class Over:
     def reduce(self, kind: str, element: Element) -> Element:
         runs: list[list[int]] = []
         for dim in reversed(self.dims):
-            short = runs and self.call.example(build.product(self.shape[d] for d in runs[-1])) < LONG
+            short = (
+                runs and self.call.example(build.product(self.shape[d] for d in runs[-1])) < LONG
+            )
             if runs and (kind.startswith("arg") or (short and runs[-1][0] == dim + 1)):
                 runs[-1].insert(0, dim)
             else:
@@ -43,13 +45,17 @@ class Over:
             element = self._reduce_run(kind, element, run, shape)
         return element
 
-    def _reduce_run(self, kind: str, element: Element, run: list[int], shape: tuple[Expr, ...]) -> Element:
+    def _reduce_run(
+        self, kind: str, element: Element, run: list[int], shape: tuple[Expr, ...]
+    ) -> Element:
         extents = [self.shape[dim] for dim in run]
         axis = build.axis("over", build.product(extents))
         moving = dict(zip(run, unflatten(axis, extents), strict=True))
 
         def body(*at: Expr) -> Expr:
-            return build.reduce(kind, axis, element([moving.get(dim, i) for dim, i in enumerate(at)]))
+            return build.reduce(
+                kind, axis, element([moving.get(dim, i) for dim, i in enumerate(at)])
+            )
 
         dtype = INDEX if kind.startswith("arg") else element([build.ZERO] * len(shape)).dtype
         tensor = self.call.builder.define(shape, dtype, body)
@@ -63,19 +69,25 @@ class Over:
     def moments(self, x: Tensor, correction: Number) -> tuple[Element, Element]:
         """The variance and the mean."""
         mean = self.mean(lambda at: read(x, at), x.dtype)
-        return self.mean(lambda at: square(build.sub(read(x, at), mean(at))), x.dtype, correction), mean
+        return self.mean(
+            lambda at: square(build.sub(read(x, at), mean(at))), x.dtype, correction
+        ), mean
 
     def softmax_parts(self, element: Element) -> tuple[Element, Element]:
         """The maximum, and the sum of exponentials about it."""
         peak = self.reduce("max", element)
-        return peak, self.reduce("sum", lambda at: build.apply("exp", build.sub(element(at), peak(at))))
+        return peak, self.reduce(
+            "sum", lambda at: build.apply("exp", build.sub(element(at), peak(at)))
+        )
 
     def result(self, element: Element, which: int = 0) -> Tensor:
         """Define a result of the call, whether or not it keeps the reduced dimensions."""
 
         def body(*at: Expr) -> Expr:
             kept = iter(at)
-            spread = (build.ZERO if dim in self.dims else next(kept) for dim in range(len(self.shape)))
+            spread = (
+                build.ZERO if dim in self.dims else next(kept) for dim in range(len(self.shape))
+            )
             return element(at if len(at) == len(self.shape) else list(spread))
 
         return self.call.define(body, which)
@@ -95,7 +107,9 @@ def _sum(call: Call, x: Tensor, *args: Any) -> Tensor:
     if call.dtype == torch.bool:
         raise Unsupported("a sum into booleans")
     element = _converted(x, call.dtype)
-    return over.result(over.reduce("sum", element) if call.name == "sum" else over.mean(element, call.dtype))
+    return over.result(
+        over.reduce("sum", element) if call.name == "sum" else over.mean(element, call.dtype)
+    )
 
 
 @rule("amax amin max.default min.default any all argmax argmin")
@@ -112,7 +126,9 @@ def _extreme(call: Call, x: Tensor, dims: Dims = None, *_: object) -> Tensor:
 def _extreme_and_place(call: Call, x: Tensor, dim: int, _: bool) -> list[Tensor]:
     over = Over(call, x.shape, dim)
     kinds = call.name, f"arg{call.name}"
-    return [over.result(over.reduce(kind, lambda at: read(x, at)), n) for n, kind in enumerate(kinds)]
+    return [
+        over.result(over.reduce(kind, lambda at: read(x, at)), n) for n, kind in enumerate(kinds)
+    ]
 
 
 @rule("max.other min.other")
@@ -121,11 +137,17 @@ def _pairwise_extreme(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 
 @rule("var.correction std.correction var_mean.correction std_mean.correction")
-def _variance(call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool) -> list[Tensor]:
+def _variance(
+    call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool
+) -> list[Tensor]:
     over = Over(call, x.shape, dims)
     variance, mean = over.moments(x, 1 if correction is None else correction)
-    spread = variance if call.name.startswith("var") else lambda at: build.apply("sqrt", variance(at))
-    return [over.result(element, n) for n, element in enumerate((spread, mean)[: len(call.results)])]
+    spread = (
+        variance if call.name.startswith("var") else lambda at: build.apply("sqrt", variance(at))
+    )
+    return [
+        over.result(element, n) for n, element in enumerate((spread, mean)[: len(call.results)])
+    ]
 
 
 def norm(over: Over, element: Element, order: float) -> Element:
@@ -173,12 +195,18 @@ def _logsumexp(call: Call, x: Tensor, dims: Dims, _: bool) -> Tensor:
     def shift(at: Sequence[Expr]) -> Expr:
         return build.where(build.apply("eq", build.apply("abs", peak(at)), math.inf), 0, peak(at))
 
-    total = over.reduce("sum", lambda at: build.apply("exp", build.sub(read(x, at, call.dtype), shift(at))))
+    total = over.reduce(
+        "sum", lambda at: build.apply("exp", build.sub(read(x, at, call.dtype), shift(at)))
+    )
     return over.result(lambda at: build.add(build.apply("log", total(at)), shift(at)))
 
 
-def _normalised(centred: Expr, variance: Expr, eps: Number, weight: Expr | None, bias: Expr | None) -> Expr:
-    value = build.mul(centred, build.apply("rsqrt", build.add(variance, number(eps, centred.dtype))))
+def _normalised(
+    centred: Expr, variance: Expr, eps: Number, weight: Expr | None, bias: Expr | None
+) -> Expr:
+    value = build.mul(
+        centred, build.apply("rsqrt", build.add(variance, number(eps, centred.dtype)))
+    )
     value = value if weight is None else build.mul(value, build.cast(weight, value.dtype))
     return value if bias is None else build.add(value, build.cast(bias, value.dtype))
 
@@ -188,47 +216,86 @@ def _optional(x: Tensor | None, at: Sequence[Expr]) -> Expr | None:
 
 
 @rule("layer_norm")
-def _layer_norm(call: Call, x: Tensor, shape: Sequence[Number], weight: Tensor | None, bias: Tensor | None, eps: Number, _: bool) -> Tensor:
+def _layer_norm(
+    call: Call,
+    x: Tensor,
+    shape: Sequence[Number],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    _: bool,
+) -> Tensor:
     variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x, 0)
     return call.define(
-        lambda *at: _normalised(build.sub(read(x, at), mean(at)), variance(at), eps, _optional(weight, at), _optional(bias, at))
+        lambda *at: _normalised(
+            build.sub(read(x, at), mean(at)),
+            variance(at),
+            eps,
+            _optional(weight, at),
+            _optional(bias, at),
+        )
     )
 
 
 @rule("rms_norm")
-def _rms_norm(call: Call, x: Tensor, shape: Sequence[Number], weight: Tensor | None, eps: Number | None) -> Tensor:
+def _rms_norm(
+    call: Call, x: Tensor, shape: Sequence[Number], weight: Tensor | None, eps: Number | None
+) -> Tensor:
     power = Over(call, x.shape, range(-len(shape), 0)).mean(lambda at: square(read(x, at)), x.dtype)
     eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
-    return call.define(lambda *at: _normalised(read(x, at), power(at), eps, _optional(weight, at), None))
+    return call.define(
+        lambda *at: _normalised(read(x, at), power(at), eps, _optional(weight, at), None)
+    )
 
 
 @rule("batch_norm")
 def _batch_norm(
-    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, training: bool, _: float, eps: Number, __: bool
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    training: bool,
+    _: float,
+    eps: Number,
+    __: bool,
 ) -> Tensor:
     if training:
         raise Unsupported("it updates running statistics")
 
     def body(*at: Expr) -> Expr:
         centred = build.sub(read(x, at), read(mean, at[1:2], x.dtype))
-        return _normalised(centred, read(variance, at[1:2], x.dtype), eps, _optional(weight, at[1:2]), _optional(bias, at[1:2]))
+        return _normalised(
+            centred,
+            read(variance, at[1:2], x.dtype),
+            eps,
+            _optional(weight, at[1:2]),
+            _optional(bias, at[1:2]),
+        )
 
     return call.define(body)
 
 
 @rule("nll_loss_nd nll_loss")
-def _nll_loss(call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Number) -> Tensor:
+def _nll_loss(
+    call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Number
+) -> Tensor:
     if len(x.shape) < 2:
         raise Unsupported("a single sample")
 
     def weighted(at: Sequence[Expr], value: Callable[[Expr], Expr]) -> Expr:
         counts = build.apply("ne", read(target, at, INDEX), ignored)
         label = build.checked(build.where(counts, read(target, at, INDEX), 0), x.shape[1])
-        scaled = value(label) if weight is None else build.mul(value(label), build.load(weight, [label]))
+        scaled = (
+            value(label) if weight is None else build.mul(value(label), build.load(weight, [label]))
+        )
         return build.where(counts, scaled, 0)
 
     def loss(at: Sequence[Expr]) -> Expr:
-        return weighted(at, lambda label: build.apply("neg", build.load(x, [at[0], label, *at[1:]])))
+        return weighted(
+            at, lambda label: build.apply("neg", build.load(x, [at[0], label, *at[1:]]))
+        )
 
     if reduction == 0:
         return call.define(lambda *at: loss(at))

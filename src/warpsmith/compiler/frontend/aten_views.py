@@ -27,7 +27,9 @@ def reshape(call: Call, x: Tensor, *_: object) -> Tensor:
             ends = range(taken + 1, len(x.shape) + 1)
             end = next((n for n in ends if build.product(x.shape[taken:n]) is total), None)
             if end is not None:
-                indices += unflatten(flat_position(at[start:stop], call.shape[start:stop]), x.shape[taken:end])
+                indices += unflatten(
+                    flat_position(at[start:stop], call.shape[start:stop]), x.shape[taken:end]
+                )
                 start = stop
         rest = unflatten(flat_position(at[start:], call.shape[start:]), x.shape[len(indices) :])
         return read(x, [*indices, *rest])
@@ -58,16 +60,22 @@ def _from_end(position: Number, extent: Expr) -> Expr:
 
 
 @rule("slice.Tensor")
-def _slice(call: Call, x: Tensor, dim: int, start: Number | None, _: object, step: Number) -> Tensor:
+def _slice(
+    call: Call, x: Tensor, dim: int, start: Number | None, _: object, step: Number
+) -> Tensor:
     dim = wrap(dim, len(x.shape))
     first = build.apply("maximum", _from_end(start or 0, x.shape[dim]), 0)
-    return call.define(lambda *at: read(x, put(at, dim, build.add(first, build.mul(at[dim], step)))))
+    return call.define(
+        lambda *at: read(x, put(at, dim, build.add(first, build.mul(at[dim], step))))
+    )
 
 
 @rule("select.int")
 def _select(call: Call, x: Tensor, dim: int, position: Number) -> Tensor:
     dim = wrap(dim, len(x.shape))
-    return call.define(lambda *at: read(x, [*at[:dim], _from_end(position, x.shape[dim]), *at[dim:]]))
+    return call.define(
+        lambda *at: read(x, [*at[:dim], _from_end(position, x.shape[dim]), *at[dim:]])
+    )
 
 
 @rule("split split_with_sizes chunk")
@@ -93,7 +101,9 @@ def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Te
 
     def element(*at: Expr) -> Expr:
         others = iter(at)
-        return read(x, [build.add(at[-1], shifts[d]) if d in shifts else next(others) for d in range(rank)])
+        return read(
+            x, [build.add(at[-1], shifts[d]) if d in shifts else next(others) for d in range(rank)]
+        )
 
     return call.define(element)
 
@@ -101,27 +111,43 @@ def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Te
 @rule("unfold")
 def _unfold(call: Call, x: Tensor, dim: int, _: int, step: int) -> Tensor:
     dim = wrap(dim, len(x.shape))
-    return call.define(lambda *at: read(x, put(at[:-1], dim, build.add(build.mul(at[dim], step), at[-1]))))
+    return call.define(
+        lambda *at: read(x, put(at[:-1], dim, build.add(build.mul(at[dim], step), at[-1])))
+    )
 
 
 @rule("flip")
 def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     flipped = {wrap(dim, len(x.shape)) for dim in dims}
     return call.define(
-        lambda *at: read(x, [build.sub(build.sub(x.shape[d], 1), i) if d in flipped else i for d, i in enumerate(at)])
+        lambda *at: read(
+            x,
+            [
+                build.sub(build.sub(x.shape[d], 1), i) if d in flipped else i
+                for d, i in enumerate(at)
+            ],
+        )
     )
 
 
 @rule("repeat")
 def _repeat(call: Call, x: Tensor, _: object) -> Tensor:
     lead = len(call.shape) - len(x.shape)
-    return call.define(lambda *at: read(x, [build.apply("mod", i, n) for i, n in zip(at[lead:], x.shape, strict=True)]))
+    return call.define(
+        lambda *at: read(
+            x, [build.apply("mod", i, n) for i, n in zip(at[lead:], x.shape, strict=True)]
+        )
+    )
 
 
 @rule("repeat_interleave.self_int")
-def _repeat_interleave(call: Call, x: Tensor, repeats: Number, dim: int | None, _: object) -> Tensor:
+def _repeat_interleave(
+    call: Call, x: Tensor, repeats: Number, dim: int | None, _: object
+) -> Tensor:
     if dim is None:
-        return call.define(lambda i: read(x, unflatten(build.apply("floordiv", i, repeats), x.shape)))
+        return call.define(
+            lambda i: read(x, unflatten(build.apply("floordiv", i, repeats), x.shape))
+        )
     dim = wrap(dim, len(x.shape))
     return call.define(lambda *at: read(x, put(at, dim, build.apply("floordiv", at[dim], repeats))))
 
@@ -138,7 +164,13 @@ def _cat(call: Call, tensors: Sequence[Tensor], dim: int) -> Tensor:
         for n, x in reversed(list(enumerate(parts))):
             start = build.total(part.shape[dim] for part in parts[:n])
             own = read(x, put(at, dim, build.sub(at[dim], start)), call.dtype)
-            value = own if n == len(parts) - 1 else build.where(build.apply("lt", at[dim], build.add(start, x.shape[dim])), own, value)
+            value = (
+                own
+                if n == len(parts) - 1
+                else build.where(
+                    build.apply("lt", at[dim], build.add(start, x.shape[dim])), own, value
+                )
+            )
         return value
 
     return call.define(element)
@@ -162,7 +194,9 @@ def _picked(x: Tensor, indices: Sequence[Expr]) -> Expr:
 
 @rule("embedding")
 def _embedding(call: Call, table: Tensor, ids: Tensor, *_: object) -> Tensor:
-    return call.define(lambda *at: _picked(table, [build.checked(read(ids, at[:-1]), table.shape[0]), at[-1]]))
+    return call.define(
+        lambda *at: _picked(table, [build.checked(read(ids, at[:-1]), table.shape[0]), at[-1]])
+    )
 
 
 @rule("gather.default index_select.default")
@@ -189,7 +223,16 @@ def _index(call: Call, x: Tensor, selectors: Sequence[Any]) -> Tensor:
 
     def element(*at: Expr) -> Expr:
         others = iter([*at[:start], *at[start + count :]])
-        picks = {d: _from_end(read(ids, at[start : start + count], INDEX), x.shape[d]) for d, ids in chosen.items()}
-        return _picked(x, [build.checked(picks[d], n) if d in picks else next(others) for d, n in enumerate(x.shape)])
+        picks = {
+            d: _from_end(read(ids, at[start : start + count], INDEX), x.shape[d])
+            for d, ids in chosen.items()
+        }
+        return _picked(
+            x,
+            [
+                build.checked(picks[d], n) if d in picks else next(others)
+                for d, n in enumerate(x.shape)
+            ],
+        )
 
     return call.define(element)

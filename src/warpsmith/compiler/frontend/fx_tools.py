@@ -72,7 +72,9 @@ def size_node(graph: fx.Graph, expr: Expr, suppliers: Mapping[str, fx.Node]) -> 
     """Nodes that compute a size from the graph's inputs, at the graph's insertion point."""
     if expr.op in ("const", "size"):
         return expr.value if expr.op == "const" else suppliers[expr.value]
-    return graph.call_function(_SIZE_OPERATIONS[expr.op], tuple(size_node(graph, a, suppliers) for a in expr.args))
+    return graph.call_function(
+        _SIZE_OPERATIONS[expr.op], tuple(size_node(graph, a, suppliers) for a in expr.args)
+    )
 
 
 def size_value(expr: Expr, sizes: Mapping[str, Any]) -> Any:

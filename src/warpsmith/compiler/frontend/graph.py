@@ -54,7 +54,9 @@ class Lowering:
 
 
 def _autocast_state() -> Autocast:
-    return tuple((d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+    return tuple(
+        (d, torch.get_autocast_dtype(d)) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)
+    )
 
 
 def _dense_order(fake: torch.Tensor) -> tuple[int, ...] | None:
@@ -85,7 +87,9 @@ class LoweredGraph:
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
         self._sharers: dict[int, list[fx.Node]] = defaultdict(list)
         self._order = {node: n for n, node in enumerate(graph.nodes)}
-        self._fake_mode = detect_fake_mode([t for node in graph.nodes for t in example_tensors(node)])
+        self._fake_mode = detect_fake_mode(
+            [t for node in graph.nodes for t in example_tensors(node)]
+        )
         self._lower()
 
     def _lower(self) -> None:
@@ -121,13 +125,19 @@ class LoweredGraph:
     def _lower_call(self, node: fx.Node) -> None:
         sources = node.all_input_nodes
         takes_tensors = any(map(example_tensors, sources))
-        if isinstance(example(node), SCALARS) and (not takes_tensors or operation_name(node) in _QUERIES):
+        if isinstance(example(node), SCALARS) and (
+            not takes_tensors or operation_name(node) in _QUERIES
+        ):
             self._lower_scalar(node)
         elif node.target is operator.getitem and isinstance(example(sources[0]), list | tuple):
             self._lower_item(node, sources[0])
         elif self._can_trace(node):
             self._trace(node)
-        elif takes_tensors or example(node) is not None or not operation_name(node).startswith(("_check", "_assert", "_log")):
+        elif (
+            takes_tensors
+            or example(node) is not None
+            or not operation_name(node).startswith(("_check", "_assert", "_log"))
+        ):
             self.failures[node] = "its effects are not known"
             self.epoch += 1
 
@@ -144,21 +154,38 @@ class LoweredGraph:
                 if isinstance(size, fx.Node):
                     size.meta.setdefault("example_value", example(node))
                 for user in list(node.users):
-                    user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), lambda n: size if n is node else n)
+                    user.args, user.kwargs = fx.map_arg(
+                        (user.args, user.kwargs), lambda n: size if n is node else n
+                    )
 
     def _lower_item(self, node: fx.Node, whole: fx.Node) -> None:
         self.pure.add(node)
         found = self.lowerings.get(whole)
-        if found and found.epoch == self.epoch and isinstance(found.value, list) and isinstance(node.args[1], int):
+        if (
+            found
+            and found.epoch == self.epoch
+            and isinstance(found.value, list)
+            and isinstance(node.args[1], int)
+        ):
             base = whole if found.base else None
-            self._record(node, Lowering(found.value[node.args[1]], self.epoch, found.autocast, [], base))
+            self._record(
+                node, Lowering(found.value[node.args[1]], self.epoch, found.autocast, [], base)
+            )
 
     def _can_trace(self, node: fx.Node) -> bool:
-        if node.op == "call_module" or isinstance(node.target, HigherOrderOperator) or self._fake_mode is None:
+        if (
+            node.op == "call_module"
+            or isinstance(node.target, HigherOrderOperator)
+            or self._fake_mode is None
+        ):
             return False
         results = pytree.tree_leaves(example(node))
         operands = [example(source) for source in node.all_input_nodes]
-        if not results or not all(map(is_plain, results)) or not all(is_plain(x) or isinstance(x, SCALARS) for x in operands):
+        if (
+            not results
+            or not all(map(is_plain, results))
+            or not all(is_plain(x) or isinstance(x, SCALARS) for x in operands)
+        ):
             return False
         try:
             for value in (*results, *operands):
@@ -191,12 +218,18 @@ class LoweredGraph:
         try:
             with self._faking():
                 fakes = {
-                    n: tracer.stand_in(example(n), self.tensor_of(n, self.epoch)) if is_plain(example(n)) else example(n)
+                    n: tracer.stand_in(example(n), self.tensor_of(n, self.epoch))
+                    if is_plain(example(n))
+                    else example(n)
                     for n in node.all_input_nodes
                 }
                 args, kwargs = fx.map_arg((node.args, node.kwargs), fakes.__getitem__)
                 with tracer:
-                    call = getattr(args[0], node.target) if isinstance(node.target, str) else node.target
+                    call = (
+                        getattr(args[0], node.target)
+                        if isinstance(node.target, str)
+                        else node.target
+                    )
                     result = call(*args[isinstance(node.target, str) :], **kwargs)
         except RestartAnalysis:
             raise
@@ -205,7 +238,9 @@ class LoweredGraph:
             self.failures[node] = f"it could not be traced ({type(error).__name__})"
             self.epoch += 1
             return
-        changed = [n for n, fake in fakes.items() if is_plain(fake) and storage_of(fake) in tracer.written]
+        changed = [
+            n for n, fake in fakes.items() if is_plain(fake) and storage_of(fake) in tracer.written
+        ]
         try:
             value = self._value(node, tracer, result)
             if changed:
@@ -215,7 +250,11 @@ class LoweredGraph:
             self.epoch += bool(changed)
             return
         shared = {storage_of(tensor) for tensor in example_tensors(node)}
-        bases = (n for n in node.all_input_nodes if any(storage_of(t) in shared for t in example_tensors(n)))
+        bases = (
+            n
+            for n in node.all_input_nodes
+            if any(storage_of(t) in shared for t in example_tensors(n))
+        )
         base = None if changed else next(bases, None)
         self._record(node, Lowering(value, self.epoch, _autocast_state(), tracer.operations, base))
 
@@ -240,7 +279,10 @@ class LoweredGraph:
             return any(self._order.get(user, 0) > here for user in other.users)
 
         sharers = self._sharers[storage_of(example(target))]
-        shared = any(n.op in ("placeholder", "get_attr") or (n is not target and used_later(n)) for n in sharers)
+        shared = any(
+            n.op in ("placeholder", "get_attr") or (n is not target and used_later(n))
+            for n in sharers
+        )
         if shared or len(changed) > 1 or not returns_it or _dense_order(example(target)) is None:
             raise Unsupported("it changes a tensor that others see")
         with self.graph.inserting_before(node):
@@ -256,7 +298,12 @@ class LoweredGraph:
         self.lowerings[node] = lowering
         self.pure.add(node)
         tensor = lowering.value
-        if lowering.base or not isinstance(tensor, Tensor) or tensor in self.homes or tensor not in self.builder.definitions:
+        if (
+            lowering.base
+            or not isinstance(tensor, Tensor)
+            or tensor in self.homes
+            or tensor not in self.builder.definitions
+        ):
             return
         order = _dense_order(example(node))
         if order is not None and hint(example(node).storage_offset()) == 0:
@@ -268,9 +315,17 @@ class LoweredGraph:
         definitions = self.builder.definitions
         is_item = node.target is operator.getitem and not self.lowerings[node].operations
         first = self.positions[node.all_input_nodes[0] if is_item else node]
-        while (body := definitions[tensor].body).op == "load" and body.value in definitions and int(body.value.name[1:]) >= first:
+        while (
+            (body := definitions[tensor].body).op == "load"
+            and body.value in definitions
+            and int(body.value.name[1:]) >= first
+        ):
             outer = definitions[tensor]
             if any(at.reads for at in body.args):
                 break
-            tensor = self.builder.define(tensor.shape, tensor.dtype, lambda *at, o=outer: definitions[o.body.value].at(o.at(at).args))  # type: ignore[misc]
+            tensor = self.builder.define(
+                tensor.shape,
+                tensor.dtype,
+                lambda *at, o=outer: definitions[o.body.value].at(o.at(at).args),
+            )  # type: ignore[misc]
         return tensor

@@ -64,11 +64,17 @@ class Call:
 def number(value: Number, dtype: torch.dtype | None = None) -> Expr:
     if not isinstance(value, Expr | int | float):
         raise Unsupported(f"an argument of type {type(value).__name__}")
-    expr = value if isinstance(value, Expr) else build.const(value, torch.float64 if isinstance(value, float) else None)
+    expr = (
+        value
+        if isinstance(value, Expr)
+        else build.const(value, torch.float64 if isinstance(value, float) else None)
+    )
     return expr if dtype is None else build.cast(expr, dtype)
 
 
-def read(operand: Tensor | Number, indices: Sequence[Expr], dtype: torch.dtype | None = None) -> Expr:
+def read(
+    operand: Tensor | Number, indices: Sequence[Expr], dtype: torch.dtype | None = None
+) -> Expr:
     """An operand's element under broadcasting, in the type that `dtype` is computed in."""
     if not isinstance(operand, Tensor):
         return number(operand, dtype)

@@ -15,7 +15,12 @@ _OPERATIONS = {
     "Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum",
     "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
 }  # fmt: skip
-_FLOAT_OPERATIONS = {"IntTrueDiv": "div", "FloatTrueDiv": "div", "FloatPow": "pow", "OpaqueUnaryFn_sqrt": "sqrt"}
+_FLOAT_OPERATIONS = {
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "FloatPow": "pow",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+}
 
 
 class Symbols:
@@ -65,7 +70,11 @@ class Symbols:
         args = [self._convert(arg) for arg in expr.args]
         if name in ("Pow", "PowByNatural") and args[1].op == "const" and args[1].value in (2, 3, 4):
             return build.product([args[0]] * int(args[1].value), args[0].dtype)
-        if name == "ToFloat" or name in _FLOAT_OPERATIONS or any(arg.dtype != INDEX for arg in args):
+        if (
+            name == "ToFloat"
+            or name in _FLOAT_OPERATIONS
+            or any(arg.dtype != INDEX for arg in args)
+        ):
             args = [build.cast(arg, torch.float64) for arg in args]
         if name == "ToFloat":
             return args[0]

@@ -62,7 +62,9 @@ class Tracer(TorchDispatchMode):
 
     def stand_in(self, example: Any, tensor: Tensor) -> torch.Tensor:
         """A fresh fake like `example`, for `tensor`. Call it in fake mode."""
-        fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=example.device)
+        fake = torch.empty_strided(
+            example.shape, example.stride(), dtype=example.dtype, device=example.device
+        )
         self.known[id(fake)] = fake, tensor
         return fake
 
@@ -83,21 +85,41 @@ class Tracer(TorchDispatchMode):
             element = build.const(literal.item(), literal.dtype)
         return self.builder.define(self.describe(value).shape, value.dtype, lambda *_: element)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_")):
             return func(*args, **kwargs)
         schema = func._schema
-        values = [args[n] if n < len(args) else kwargs.get(a.name, a.default_value) for n, a in enumerate(schema.arguments)]
-        writes = [v for v, a in zip(values, schema.arguments, strict=True) if a.alias_info and a.alias_info.is_write]
+        values = [
+            args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
+            for n, a in enumerate(schema.arguments)
+        ]
+        writes = [
+            v
+            for v, a in zip(values, schema.arguments, strict=True)
+            if a.alias_info and a.alias_info.is_write
+        ]
         name, _, overload = func.__name__.partition(".")
         name = name.removesuffix("_") if writes else name
-        rule = (RULES.get(f"{name}.{overload}") or RULES.get(name)) if func.namespace in ("aten", "prims") else None
-        if rule is None and (result := self._decomposed(func, name, args, kwargs)) is not NotImplemented:
+        rule = (
+            (RULES.get(f"{name}.{overload}") or RULES.get(name))
+            if func.namespace in ("aten", "prims")
+            else None
+        )
+        if (
+            rule is None
+            and (result := self._decomposed(func, name, args, kwargs)) is not NotImplemented
+        ):
             return result
-        if "batch_norm" in name and any(a.name == "training" and v for v, a in zip(values, schema.arguments, strict=True)):
+        if "batch_norm" in name and any(
+            a.name == "training" and v for v, a in zip(values, schema.arguments, strict=True)
+        ):
             writes = values[1:]  # its schema does not admit to updating the running statistics
-        self.written.update(storage_of(t) for t in pytree.tree_leaves(writes) if isinstance(t, torch.Tensor))
+        self.written.update(
+            storage_of(t) for t in pytree.tree_leaves(writes) if isinstance(t, torch.Tensor)
+        )
         result = func(*args, **kwargs)
         self.operations.append(name)
         if self.failure is None:
@@ -115,7 +137,10 @@ class Tracer(TorchDispatchMode):
     def _writes_alone(self, func: Any, writes: Sequence[Any], first: Any) -> bool:
         if len(writes) > 1 or writes[0] is not first or torch.Tag.inplace_view in func.tags:
             return False
-        return all(fake is first or storage_of(fake) != storage_of(first) for fake, _ in self.known.values())
+        return all(
+            fake is first or storage_of(fake) != storage_of(first)
+            for fake, _ in self.known.values()
+        )
 
     def _decomposed(self, func: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
         with self:
@@ -123,17 +148,33 @@ class Tracer(TorchDispatchMode):
                 return decomposition_table[func](*args, **kwargs)
             return func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
 
-    def _apply(self, rule: Callable[..., Any], name: str, values: Sequence[Any], result: Any) -> None:
+    def _apply(
+        self, rule: Callable[..., Any], name: str, values: Sequence[Any], result: Any
+    ) -> None:
         fakes = [result] if isinstance(result, torch.Tensor) else list(result)
-        call = Call(self.builder, name, [self.describe(fake) for fake in fakes], self.symbols.example)
-        operands = [[*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v) for v in values]
+        call = Call(
+            self.builder, name, [self.describe(fake) for fake in fakes], self.symbols.example
+        )
+        operands = [
+            [*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v)
+            for v in values
+        ]
         if name in RULES and any(fake is values[0] for fake in fakes) and self.written:
             # In place, the arithmetic is done in the promoted type and only then narrowed.
-            others = [x.dtype for x in operands[1:] if isinstance(x, Tensor) and x.shape and x.dtype != torch.bool]
-            if name != "copy" and any(torch.promote_types(d, call.dtype) not in (call.dtype, torch.float32) for d in others):
+            others = [
+                x.dtype
+                for x in operands[1:]
+                if isinstance(x, Tensor) and x.shape and x.dtype != torch.bool
+            ]
+            if name != "copy" and any(
+                torch.promote_types(d, call.dtype) not in (call.dtype, torch.float32)
+                for d in others
+            ):
                 raise Unsupported("it mixes types in place")
         made = rule(call, *operands)
-        for fake, wanted, tensor in zip(fakes, call.results, [made] if isinstance(made, Tensor) else made, strict=True):
+        for fake, wanted, tensor in zip(
+            fakes, call.results, [made] if isinstance(made, Tensor) else made, strict=True
+        ):
             if dataclasses.replace(tensor, name="") != wanted:
                 raise Unsupported("its sizes are known to be equal only at run time")
             self.known[id(fake)] = fake, tensor

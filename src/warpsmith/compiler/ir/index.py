@@ -50,7 +50,9 @@ def plus(a: Poly, b: Poly, factor: int = 1) -> Poly:
 def times(a: Poly, b: Poly) -> Poly:
     total: Poly = {}
     for left, c in a.items():
-        total = plus(total, {tuple(sorted(left + right, key=_rank)): d for right, d in b.items()}, c)
+        total = plus(
+            total, {tuple(sorted(left + right, key=_rank)): d for right, d in b.items()}, c
+        )
     return total
 
 
@@ -240,7 +242,11 @@ def _divmod(number: Expr, divisor: Expr) -> tuple[Poly, Expr, bool]:
 
 def floordiv(number: Expr, divisor: Expr) -> Expr:
     if not (divisor.on_host and _positive(divisor)):
-        return constant(1) if number is divisor and number.on_host else _raw("floordiv", number, divisor)
+        return (
+            constant(1)
+            if number is divisor and number.on_host
+            else _raw("floordiv", number, divisor)
+        )
     quotient, rest, small = _divmod(number, divisor)
     if small:
         return from_poly(quotient)
