@@ -9,9 +9,9 @@ import pytest
 import torch
 from planner.models import Attention, example, optimized
 from torch import nn
-from warpsmith.compiler.backend import Backend
 
 import warpsmith
+from warpsmith.compiler.backend import Backend, Region
 from warpsmith.planner import dynamo, search
 
 
@@ -138,6 +138,20 @@ def test_a_short_budget_still_verifies_and_says_how():
     report = warpsmith.optimize(Attention().eval(), (example(),), plans=plans, budget=1e-6).report
     assert all(region.verified for region in report.plans[0].regions)
     assert "example alone" in report.notes[0]
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_a_short_budget_checks_a_region_that_is_the_whole_program_once(factor, monkeypatch):
+    honest, lines = Region.__call__, []
+    monkeypatch.setattr(Region, "__call__", lambda *args: [honest(*args)[0] * factor])
+    options = {"plans": ["warpsmith"], "budget": 1e-6, "progress": lines.append}
+    try:
+        report = warpsmith.optimize(lambda x: x.softmax(-1), (example(),), **options).report
+    except warpsmith.VerificationError as error:
+        report = error.report
+    (plan,) = report.plans
+    assert plan.verified == plan.regions[0].verified == (factor == 1)
+    assert sum("verifying" in line for line in lines) == 1
 
 
 def test_a_plan_that_never_stops_compiling_is_dropped(inductor):

@@ -17,6 +17,7 @@ from warpsmith.measure import trees
 from warpsmith.measure.draws import Draws
 from warpsmith.measure.verify import SCALES, Verdict, Verifier, verify
 from warpsmith.planner.example import Example
+from warpsmith.report.optimize import PlanRecord
 
 RegionCall = tuple[Region, tuple[Any, ...]]
 
@@ -58,13 +59,23 @@ class Checks:
         self._verifier = Verifier(example.program, example.inputs, draws=None if full_whole else 0)
         self.notes: list[str] = []
         if not full_whole:
-            regions = "" if self._full_regions else ", and each region on one draw of large values"
+            regions = "" if self._full_regions else ", and regions on one set of values"
             self.notes.append(
                 f"To fit the budget, whole plans were verified on the example alone{regions}."
             )
 
     def whole(self, candidate: Callable[..., Any]) -> Verdict:
         return self._verifier.check(candidate)
+
+    def whole_suffices(self, plan: PlanRecord, calls: list[RegionCall]) -> bool:
+        """Whether a short budget may skip the check of a region that is the whole program.
+
+        Nothing around it can hide a fault, but 16-bit rounding still could.
+        """
+        alone = plan.graphs == 1 and not plan.left and [it.count for it in plan.regions] == [1]
+        given = trees.tensors([args for _, args in calls], "").values()
+        narrow = any(tensor.is_floating_point() and tensor.element_size() < 4 for tensor in given)
+        return alone and len(calls) == 1 and not narrow and not self._full_regions
 
     def region(self, region: Region, args: tuple[Any, ...]) -> Verdict:
         if self._full_regions:

@@ -160,6 +160,8 @@ class _Search:
     def _verify(self, candidate: _Candidate, calls: list[RegionCall]) -> None:
         record, total = candidate.record, len(calls)
         regions = {region.name: region for region in record.regions}
+        if as_whole := self.checks.whole_suffices(record, calls):
+            calls.clear()
         while calls:
             region, args = calls.pop(0)  # each copy is freed as soon as it has served
             if (entry := regions.get(region.name)) is None:
@@ -172,6 +174,9 @@ class _Search:
             _require(verdict, record, f"region {region.name}: ")
         self.say(f"{record.name}: verifying the whole")
         verdict = _attempt(record, self.checks.whole, candidate.view)
+        if as_whole:
+            (entry,) = record.regions
+            entry.verified, entry.reason = verdict.ok, "checked as the whole program, which it is"
         if math.isfinite(verdict.error):
             record.error, record.eager_error = verdict.error, verdict.eager_error
         _require(verdict, record, "")
