@@ -114,7 +114,7 @@ def test_a_compiled_file_runs_alone(tmp_path):
     result = call("compile --target cpu --shape X=5,33 --json -o", tmp_path, tmp_path / "a.ws")
     run = runpy.run_path(json.loads(result.stdout)["kernels"][0]["file"])["run"]
     x = torch.randn(5, 33)
-    torch.testing.assert_close(run(x)[0], x.exp().sum(1))
+    torch.testing.assert_close(run(x), x.exp().sum(1))
 
 
 def test_compile_shows_a_stage():

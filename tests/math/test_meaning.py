@@ -8,6 +8,9 @@ import torch.nn.functional as F
 
 from warpsmith.compiler.ir.evaluate import evaluate
 from warpsmith.compiler.kernel import kernel
+from warpsmith.compiler.listing import list_program
+from warpsmith.measure.devices import named
+from warpsmith.measure.memory import peak_bytes
 
 ATTENTION = """
     S[b,h,i,j] = sum[d](Q[b,h,i,d] * K[b,h,j,d]) / sqrt(size(d))
@@ -235,8 +238,12 @@ def test_dynamo_traces_a_kernel_whole(text):
 
 
 def test_the_reference_stores_no_more_than_plain_pytorch():
-    from warpsmith.measure.memory import peak_bytes
-
     q = torch.randn(1, 1, 128, 64)
     peak = peak_bytes(lambda: kernel(ATTENTION).reference(q, q, q), q.device)
     assert peak < 8 * 128 * 128 * 4  # an unsummed product would be 64 such matrices
+
+
+def test_attention_is_one_pass():
+    q = torch.empty(4, 16, 4096, 128, dtype=torch.bfloat16, device="meta")
+    listing = list_program(*kernel(ATTENTION).program(Q=q, K=q, V=q), named("h100"))
+    assert "computes 3 reductions" in listing.stages["derivation"]

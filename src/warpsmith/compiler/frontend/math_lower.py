@@ -12,7 +12,7 @@ from warpsmith.compiler.frontend.math_ranges import unknown_range
 from warpsmith.compiler.frontend.math_tree import REDUCTIONS, Formula, Line, Term
 from warpsmith.compiler.frontend.math_values import ARRAY, NUMBER, SCALAR, Value, elementwise
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.printer import dtype_name
 from warpsmith.compiler.ir.program import Builder, Program, check
 
@@ -126,13 +126,13 @@ class _Lowering:
         )
 
     def define(self, line: Line) -> None:
+        self.builder.source = f"{line.place.file or '<math>'}:{line.place.number}"
         value = self.value(line.term)
         axes = [self.axis(n) for n in line.indices]
         widest = max(len(other.indices) for other in self.formula.lines)
         # Statistics are small, and rounding them would cost accuracy for nothing.
         statistic = line.term.op in REDUCTIONS or len(axes) < widest
         keep_wide = statistic and line.name not in self.formula.outputs
-        self.builder.source = f"{line.place.file or '<math>'}:{line.place.number}"
         tensor = self.builder.define(
             [axis.extent for axis in axes],
             compute_dtype(value.dtype) if keep_wide else value.dtype,
@@ -275,6 +275,25 @@ class _Lowering:
             self.accesses.append(Access(read, dim, position, extent, known))
         return position
 
+    def operand(self, factor: Expr, product: Expr, dtype: torch.dtype) -> Expr:
+        """Name a matrix operand that is computed from earlier results, as in `(E / Z) @ V`.
+
+        Otherwise the scheduler takes each of those results for an operand, and stores it.
+        """
+        earlier = any(
+            part.op == "reduce" or part.value in self.builder.definitions
+            for part in find([factor], "load", "reduce")
+        )
+        if factor.op == "load" or not earlier or not factor.axes or factor.axes == product.axes:
+            return factor
+        axes = [axis for axis in find([factor], "axis") if axis in factor.axes]
+        tensor = self.builder.define(
+            [axis.extent for axis in axes],
+            dtype,
+            lambda *at: build.substitute(factor, dict(zip(axes, at, strict=True))),
+        )
+        return build.load(tensor, axes)
+
     def reduction(self, term: Term) -> Value:
         op, inner = term.op, self.value(term.args[0])
         axes = [self.axis(n) for n in term.value]
@@ -284,6 +303,8 @@ class _Lowering:
         if not dtype.is_floating_point and op not in ("max", "min"):
             dtype = torch.float32 if op == "mean" else INDEX
         expr = build.cast(inner.expr, dtype)
+        if op in ("sum", "mean") and expr.op == "mul" and dtype.is_floating_point:
+            expr = build.rebuild(expr, [self.operand(arg, expr, dtype) for arg in expr.args])
         count = build.product(axis.extent for axis in axes)
         # One flat axis numbers an arg-reduction's elements, and makes a sum one matrix product.
         contracts = expr.op == "mul" and all(arg.axes >= set(axes) for arg in expr.args)
