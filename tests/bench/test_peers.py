@@ -11,13 +11,15 @@ def pairs(*names):
     return [(peer, name) for peer in names for name in WORKLOADS if peers.applies(peer, name)]
 
 
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(("peer", "name"), pairs("sdpa", "flex"))
 def test_peer_computes_its_workload(peer, name):
     function, make = WORKLOADS[name]
     inputs = [4 * x.float() for x in make("cpu", small=True)]  # large enough to reach the soft cap
+    whole = torch.compile(
+        peers.plain(peer, name, function, inputs), backend="eager", fullgraph=True
+    )
     with torch.no_grad():
-        got = peers.plain(peer, name, function, inputs)(*inputs)
+        got = whole(*inputs)
     torch.testing.assert_close(got, function(*inputs), rtol=1e-3, atol=1e-3)
 
 
