@@ -32,6 +32,7 @@ class Generator:
     device: Device
     tf32: bool = False
     interpreted: bool = False
+    index: int | None = None  # which GPU
     lowerings: dict[tuple[Fused, Shape], Lowered | Unsupported] = field(default_factory=dict)
     numbers: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
 
@@ -88,7 +89,7 @@ class Generator:
         if not self.interpreted:
             from warpsmith.compiler.emit.triton_runtime import Binaries
 
-            step.binaries = Binaries(source, step.blocks, self.sizes.unaligned, options, self.device)
+            step.binaries = Binaries(source, step.blocks, self.sizes.unaligned, options, self.device, self.index)
 
         def helper(part: Fused, role: str) -> list[Step]:
             return self.triton_steps(part, self.candidates(part, may_split=False)[0], role)

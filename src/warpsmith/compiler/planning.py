@@ -102,7 +102,8 @@ def _fuse(plan: Plan) -> None:
 def _schedule(plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool) -> None:
     emitter = options.emitter or ("triton" if device.is_gpu else "torch")
     interpreted = emitter == "triton" and not device.is_gpu
-    generator = Generator(plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted)
+    index = torch.cuda.current_device() if device.is_gpu and tensors is not None else None
+    generator = Generator(plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted, index)
     known: dict[Tensor, torch.Tensor] | None = None
     if tensors and device.is_gpu and emitter == "triton":
         known = dict(zip(plan.program.inputs, tensors, strict=True))

@@ -88,8 +88,9 @@ class Search:
             if step.binaries is not None:
                 binary = step.binaries.get(step.scalars(self.generator.sizes.values))
                 if self.tensors is not None:
-                    with torch.cuda.device(self._device()):
-                        binary[(1, 1, 1)]  # loads it and builds its launcher, without launching
+                    from warpsmith.compiler.emit.triton_runtime import load_binary
+
+                    load_binary(binary, self._device())
 
     def _device(self) -> torch.device:
         assert self.tensors is not None
@@ -117,7 +118,7 @@ class Search:
             memory=False,
         )
         for name, timing in times.items():
-            log.info("%.4f ms: %s", timing.ms, ready[int(name)])
+            log.info("%.4f ms: %s %s", timing.ms, key[:6], dataclasses.astuple(ready[int(name)]))
         winner = ready[int(min(times, key=lambda name: times[name].ms))]
         self.choices[key] = dataclasses.asdict(winner)
         return plans[winner]

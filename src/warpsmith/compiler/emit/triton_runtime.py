@@ -23,8 +23,10 @@ _POINTEES = {
 }  # fmt: skip
 _ALIGNED = [["tt.divisibility", 16]]
 _loading = threading.Lock()
+_locks: dict[object, threading.Lock] = {}
+_binaries: dict[object, Any] = {}
 
-__all__ = ["VERSION", "Binaries", "TensorDescriptor"]
+__all__ = ["VERSION", "Binaries", "TensorDescriptor", "load_binary"]
 
 
 class Binaries:
@@ -37,9 +39,11 @@ class Binaries:
         unaligned: set[Tensor],
         options: Mapping[str, int],
         device: Device,
+        index: int | None,
     ) -> None:
         self.source, self.blocks, self.unaligned = source, blocks, unaligned
         self.options, self.device = dict(options), device
+        self.index = index  # a binary is loaded on one GPU
         self.compiled: dict[tuple[tuple[str, bool], ...], Any] = {}
 
     def get(self, scalars: Sequence[float]) -> Any:
@@ -61,18 +65,35 @@ class Binaries:
         signature |= dict.fromkeys(source.blocks, "constexpr")
         constants = {name: self.blocks[axis] for name, axis in source.blocks.items()}
         attributes = {(n,): _ALIGNED for n, (_, aligned) in enumerate(kinds) if aligned}
+        key = source.text, str(signature), str(constants), str(attributes), str(self.options), self.device, self.index
         with _loading:
             function = getattr(load_module(source.text), source.name)
-            tree = ASTSource(function, signature, constants, attributes)
-        device = self.device
-        target = GPUTarget("cuda", device.capability, 32) if device.capability else GPUTarget("hip", device.arch, 64)
-        compiled = triton.compile(tree, target=target, options=self.options)
-        if compiled.metadata.shared > device.shared_bytes:
-            raise Unsupported(f"it needs {compiled.metadata.shared} bytes of shared memory")
-        return compiled
+            lock = _locks.setdefault(key, threading.Lock())
+        with lock:  # candidate schedules share their small helper kernels
+            if key not in _binaries:
+                tree = ASTSource(function, signature, constants, attributes)
+                _binaries[key] = triton.compile(tree, target=_target(self.device), options=self.options)
+        needed = _binaries[key].metadata.shared
+        if needed > self.device.shared_bytes:
+            raise Unsupported(f"it needs {needed} bytes of shared memory")
+        return _binaries[key]
 
     def _tensor_kind(self, tensor: Tensor | Window) -> tuple[str, bool]:
         if isinstance(tensor, Tensor):
             return f"*{_POINTEES[tensor.dtype]}", tensor not in self.unaligned
         shape = ",".join(str(self.blocks.get(axis, 1)) for axis in tensor.axes)
         return f"tensordesc<{_POINTEES[tensor.tensor.dtype]}[{shape}]>", False
+
+
+def _target(device: Device) -> GPUTarget:
+    if device.backend == "hip":
+        return GPUTarget("hip", device.arch, 64)
+    return GPUTarget("cuda", device.capability, 32)
+
+
+def load_binary(binary: Any, device: torch.device) -> None:
+    """Load it on the GPU and build its launcher, without launching."""
+    with _loading:
+        lock = _locks.setdefault(binary.hash, threading.Lock())
+    with lock, torch.cuda.device(device):
+        binary[(1, 1, 1)]

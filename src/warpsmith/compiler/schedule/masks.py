@@ -18,7 +18,7 @@ from warpsmith.compiler.algebra.check import sample
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.algebra.ranges import Range, unchanged
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -62,7 +62,7 @@ def plan_skipping(
         if span is None:
             summaries.append(_summarise(mask, fold.axis, scratch))
             low, high, sure_high, *peaks = summaries[-1].targets
-            span = Span(low, high, low, sure_high)
+            span = Span(*(build.cast(end, INDEX) for end in (low, high, low, sure_high)))
             if mask.added:
                 bottom = build.const(-math.inf, mask.added.dtype)
                 hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
@@ -133,10 +133,10 @@ def _hides(fold: Fold, mask: _Mask) -> bool:
 
 
 def _summarise(mask: _Mask, axis: Expr, scratch: Callable[[str], str]) -> Fused:
-    low = build.reduce("min", axis, build.where(mask.visible, axis, axis.extent))
-    high = build.reduce("max", axis, build.where(mask.visible, build.add(axis, 1), 0))
-    neutral = build.reduce("sum", axis, build.cast(mask.neutral, torch.int32))
-    solid = build.apply("eq", build.cast(neutral, low.dtype), build.sub(high, low))
+    position, extent, neutral = (build.cast(x, torch.int32) for x in (axis, axis.extent, mask.neutral))
+    low = build.reduce("min", axis, build.where(mask.visible, position, extent))
+    high = build.reduce("max", axis, build.where(mask.visible, build.add(position, 1), 0))
+    solid = build.apply("eq", build.reduce("sum", axis, neutral), build.sub(high, low))
     values = {"first": low, "end": high, "solid_end": build.where(solid, high, 0)}
     if mask.added:
         values["hidden_top"] = build.reduce("max", axis, build.where(mask.visible, -math.inf, mask.added))

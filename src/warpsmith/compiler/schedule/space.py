@@ -12,7 +12,8 @@ from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, powe
 from warpsmith.compiler.schedule.traits import operation_cost
 from warpsmith.measure.devices import Device
 
-MOST_CANDIDATES = 7
+MOST_CANDIDATES = 8
+MOST_PER_THREAD = 32  # elements of a tile, outside products
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
 
 
@@ -54,6 +55,13 @@ def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, i
             most = max(power_of_two(sizes(axis)), LEAST_DOT if axis in in_dots else 1)
             least = LEAST_DOT if axis in in_dots else 1
             blocks[axis] = most if tile.knob == "whole" else min(max(getattr(schedule, tile.knob), least), most)
+    # The knobs were set one by one; together they must still fit the registers.
+    for dims in dict.fromkeys(kernel.dims(expr.axes) for expr in postorder(kernel.exprs())):
+        free = [axis for axis in dims if axis not in in_dots and kernel.tiles[axis].knob != "whole"]
+        while math.prod(blocks[axis] for axis in dims) > schedule.warps * 32 * MOST_PER_THREAD:
+            if not free or blocks[largest := max(free, key=blocks.__getitem__)] == 1:
+                break
+            blocks[largest] //= 2
     return blocks
 
 
@@ -174,12 +182,12 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> list[
     fitting = [pair for pair in found.values() if pair[1].fits] or list(found.values())[-1:]
     best = min(cost.seconds for _, cost in fitting)
     # The lists are in the order that experience suggests; the model overrules only by a margin.
-    ranked = sorted(fitting, key=lambda pair: int(math.log(max(pair[1].seconds, 1e-9) / max(best, 1e-9), 1.3)))
+    ranked = sorted(fitting, key=lambda pair: int(math.log(max(pair[1].seconds, 1e-9) / max(best, 1e-9), 1.6)))
     chosen = [schedule for schedule, _ in ranked[:MOST_CANDIDATES]]
+    leaders = chosen[: 4 if base.summarises else 1]  # data that looks like a mask may hide nothing
+    chosen += [schedule.reshaped(skip=False) for schedule in leaders if base.skips]
     if chosen[0].descriptors:
         chosen.append(dataclasses.replace(chosen[0], descriptors=False))
-    if base.skips:
-        chosen.append(chosen[0].reshaped(skip=False))
     last_resort = dataclasses.replace(fitting[-1][0], descriptors=False)
     return [*chosen, last_resort] if last_resort not in chosen else chosen
 

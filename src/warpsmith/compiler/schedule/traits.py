@@ -76,7 +76,8 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
         reads=len(peers),
         reduces=any(t.reduces for t in peers),
         feeders=frozenset().union(*(t.feeders for t in peers)),
-        contraction=max((t.contraction for t in peers), default=0),
+        # A few elements picked from a product, as by labels, are row statistics and no matrix.
+        contraction=max((t.contraction for t in peers if t.count < 16 * count), default=0),
         normalised=any(t.normalised for t in peers) or any(t.reduces for t in smaller),
     )
 
