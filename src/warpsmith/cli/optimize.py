@@ -8,6 +8,9 @@ import typer
 from warpsmith.base.errors import InputError
 from warpsmith.cli import flags, output
 
+# A first look should take under a minute, and on a CPU each float64 check takes many seconds.
+_CPU_DEMO_BUDGET = 20.0
+
 
 def optimize(
     program: Annotated[str | None, typer.Argument(help=flags.PROGRAM_HELP)] = None,
@@ -36,11 +39,14 @@ def optimize(
             loaded = flags.load(program, device, dtype, batch, length, shape, numbers, small)
             if save and not save.absolute().parent.is_dir():
                 raise InputError(f"cannot save to {save}: there is no folder {save.parent}")
+            if budget is None:
+                is_cpu_demo = program is None and loaded.name == "causal_f32"
+                budget = _CPU_DEMO_BUDGET if is_cpu_demo else api.DEFAULT_BUDGET
             try:
                 fast = api.optimize(
                     loaded.model,
                     loaded.inputs,
-                    budget=api.DEFAULT_BUDGET if budget is None else budget,
+                    budget=budget,
                     progress=progress,
                     plans=None if plans is None else [name.strip() for name in plans.split(",")],
                 )
