@@ -1,4 +1,4 @@
-"""A claimed part of a graph: its compiled program beside the PyTorch operations that it replaces."""
+"""A claimed part of a graph: its compiled program beside the operations that it replaces."""
 
 import contextlib
 import weakref
@@ -68,7 +68,7 @@ class Region:
         return self.compiled.kernels()
 
     def as_operator(self) -> Any:
-        """The region as a PyTorch operator `(tensors, sizes) -> tensors`, which Inductor can call."""
+        """The region as an operator `(tensors, sizes) -> tensors`, which Inductor can call."""
         if self.name not in _operators:
             _operators[self.name] = self
             _library.define(f"{self.name}(Tensor[] tensors, SymInt[] sizes) -> Tensor[]")  # type: ignore[no-untyped-call]

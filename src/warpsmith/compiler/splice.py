@@ -16,7 +16,7 @@ from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.frontend.tracing import is_plain
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
-from warpsmith.compiler.ir.program import Program, transform
+from warpsmith.compiler.ir.program import Program, closure, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.region import Region
 
@@ -41,20 +41,15 @@ def splice(
             claims.declined |= {definition.tensor: str(why) for definition in claim.definitions}
     order = {node: n for n, node in enumerate(graph.graph.nodes)}
     results: dict[fx.Node, fx.Node] = {}
-    turned: dict[tuple[fx.Node, Tensor], fx.Node] = {}
+    turned: dict[Tensor, fx.Node] = {}
     for call in calls:
         homes = [graph.homes[tensor] for tensor in call.claim.outputs]
         with graph.graph.inserting_before(max(homes, key=order.__getitem__)):
-            tensors = []
             for node, tensor in call.inputs.items():
-                if (node, tensor) not in turned and (
-                    dim := _badly_placed(tensor, node, call.claim, claims)
-                ) is not None:
-                    moved = graph.graph.call_method(
-                        "contiguous", (graph.graph.call_method("movedim", (node, dim, 0)),)
-                    )
-                    turned[node, tensor] = graph.graph.call_method("movedim", (moved, 0, dim))
-                tensors.append(turned.get((node, tensor), node))
+                dim = None if tensor in turned else _badly_placed(tensor, node, call.claim, claims)
+                if dim is not None:
+                    turned[tensor] = _outermost(node, dim)
+            tensors = [turned.get(tensor, node) for node, tensor in call.inputs.items()]
             if as_operators:
                 made = graph.graph.call_function(call.region.as_operator(), (tensors, call.sizes))
             else:
@@ -64,18 +59,27 @@ def splice(
                 results[home].meta.update(home.meta)
     order = {node: n for n, node in enumerate(graph.graph.nodes)}
     for home, result in results.items():
-        home.replace_all_uses_with(result, lambda user, at=order[result]: order[user] > at)  # type: ignore[misc]
+        for user in [user for user in home.users if order[user] > order[result]]:
+            user.replace_input_with(home, result)
     remove_dead(graph)
+    _drop_guards(graph)
+    return [call.region for call in calls]
+
+
+def _outermost(node: fx.Node, dim: int) -> fx.Node:
+    """A copy with the same shape, and that dimension outermost in memory."""
+    moved = node.graph.call_method("movedim", (node, dim, 0))
+    return node.graph.call_method(
+        "movedim", (node.graph.call_method("contiguous", (moved,)), 0, dim)
+    )
+
+
+def _drop_guards(graph: LoweredGraph) -> None:
+    """A write that no region took over needs no copy of a tensor that nothing else reads."""
     for copy in graph.guards:
-        original: Any = copy.args[0] if copy.users else None
-        if (
-            original is not None
-            and len(original.users) == 1
-            and (original not in graph.lowerings or not graph.lowerings[original].base)
-        ):
+        if copy.users and len((original := copy.all_input_nodes[0]).users) == 1:
             copy.replace_all_uses_with(original)
             graph.graph.erase_node(copy)
-    return [call.region for call in calls]
 
 
 def remove_dead(graph: LoweredGraph) -> None:
@@ -111,27 +115,23 @@ def _badly_placed(tensor: Tensor, node: fx.Node, claim: Claim, claims: Claims) -
         for at, n in zip(use.indices, tensor.shape, strict=True)
         if at.axes.isdisjoint(use.loops)
     ]
-    return (
-        dim
-        if use.indices[dim].axes.isdisjoint(use.loops)
-        and max(rows) > 4 * claims.sizes(tensor.shape[dim])
-        else None
-    )
+    strided = use.indices[dim].axes.isdisjoint(use.loops)
+    return dim if strided and max(rows) > 4 * claims.sizes(tensor.shape[dim]) else None
 
 
 def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options) -> _Call:
     homes = [graph.homes[tensor] for tensor in claim.outputs]
     epoch = graph.lowerings[homes[0]].epoch
-    inside = {definition.tensor for definition in claim.definitions}
+    # A stage that lends a statistic to this claim may compute much else, which stays its own.
+    definitions = closure({d.tensor: d for d in claim.definitions}, claim.outputs)
+    inside = {definition.tensor for definition in definitions}
     nodes, boundary = _replaced(graph, claims, homes, inside)
     inputs = {node: graph.tensor_of(node, epoch) for node in boundary if is_plain(example(node))}
     numbers = {
         node: graph.symbols.convert(example(node)) for node in boundary if node not in inputs
     }
     orders = tuple(graph.lowerings[home].order for home in homes)
-    program = Program(
-        tuple(inputs.values()), tuple(claim.definitions), tuple(claim.outputs), orders
-    )
+    program = Program(tuple(inputs.values()), tuple(definitions), tuple(claim.outputs), orders)
     names = program.sizes()
     shaped = {
         n.value: (t, dim) for t in program.inputs for dim, n in enumerate(t.shape) if n.op == "size"

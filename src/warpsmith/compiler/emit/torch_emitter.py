@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 
 from warpsmith.compiler.emit.source import Emitter, Source, Value, number, unproven, window
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr
+from warpsmith.compiler.ir.nodes import Expr, postorder
 from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import Kernel, Loop
 
+_DIVISIONS = ("floordiv", "truncdiv", "mod", "fmod")
 _CHECKED = """def checked(index, size):
     if ((index < 0) | (index >= size)).any():
         raise IndexError(f"an index is out of range for size {int(size)}")
@@ -22,11 +23,22 @@ def emit_torch(kernel: Kernel, sizes: Sizes, name: str) -> Source:
     return _TorchEmitter(kernel, sizes, name).emit()
 
 
+def _certainly_used(roots: Sequence[Expr]) -> set[Expr]:
+    """The nodes that may raise. The pieces of a `cat` or a padding are also computed outside their
+    range and then dropped, and a bad index or divisor there is not the user's."""
+
+    def by_position(expr: Expr) -> bool:
+        return expr.op == "where" and not expr.args[0].reads
+
+    return set(postorder(roots, lambda expr: not by_position(expr)))
+
+
 class _TorchEmitter(Emitter):
     def __init__(self, kernel: Kernel, sizes: Sizes, name: str) -> None:
         super().__init__(kernel, sizes, name)
         self.constants: dict[str, str] = {}
         self.checks = False
+        self.certain = _certainly_used(kernel.exprs())
 
     def emit(self) -> Source:
         with contextlib.ExitStack() as loops:
@@ -98,7 +110,8 @@ class _TorchEmitter(Emitter):
         doubtful = dict(unproven(access, self.sizes))
         indices = []
         for at, extent in zip(access.args, access.value.shape, strict=True):
-            if at in doubtful and at.op != "checked":
+            checked = at.op == "checked" and at.args[1] is extent and at in self.certain
+            if at in doubtful and not checked:
                 value = self.value(at)
                 indices.append(
                     self.fresh(f"{value.text}.clamp(0, {self.scalar(extent)} - 1)", value.dims)
@@ -114,9 +127,12 @@ class _TorchEmitter(Emitter):
         if build.ZERO in expr.value.shape:
             return self.constant(build.const(0, expr.dtype))
         tile = self._slice(expr) or self._gather(expr)
-        return self.fresh(
-            tile.text + (".float()" if expr.dtype != expr.value.dtype else ""), tile.dims
-        )
+        value = self.fresh(tile.text + ".float()" * (expr.dtype != expr.value.dtype), tile.dims)
+        for at in expr.args:
+            if at.op == "checked" and at not in self.certain and expr.dtype.is_floating_point:
+                fine = self.align(self.value(build.in_range(*at.args)), value.dims)
+                value = self.fresh(f"torch.where({fine}, {value.text}, torch.nan)", value.dims)
+        return value
 
     def store(self, target: Expr, value: Value) -> None:
         tile = self._slice(target) or self._gather(target)
@@ -125,6 +141,12 @@ class _TorchEmitter(Emitter):
     def elementwise(self, expr: Expr) -> Value:
         args = [self.value(arg) for arg in expr.args]
         dims = self.join(args)
+        if expr not in self.certain:
+            if expr.op == "checked":
+                return args[0]
+            divides = expr.op in _DIVISIONS and not expr.dtype.is_floating_point
+            if divides and not expr.args[1].on_host:
+                args[1] = self.fresh(f"{args[1].text} + ({args[1].text} == 0)", args[1].dims)
         self.checks |= expr.op == "checked"
         special = {"cast": f"{{0}}.to({expr.dtype})", "round": f"{{0}}.to({expr.value}).float()"}
         template = {**special, "checked": "checked({0}, {1})"}.get(expr.op) or OPS[expr.op].torch

@@ -50,6 +50,8 @@ def type_name(dtype: torch.dtype) -> str:
 
 def template(expr: Expr, device: Device) -> str:
     op, first = expr.op, expr.args[0]
+    if op == "not" and expr.dtype == torch.uint8:
+        return "{0} ^ 255"  # Triton's interpreter cannot invert an unsigned integer
     if expr.args[-1].dtype.is_floating_point:
         if op == "tanh" and expr.value == COARSE and device.capability >= 75:
             return "coarse_tanh({0})"

@@ -10,7 +10,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor
 
 Operand = Tensor | Number
 
@@ -23,9 +23,20 @@ def _decisive(
     call: Call, function: Callable[..., Expr], dtype: torch.dtype, *operands: Operand
 ) -> Tensor:
     """For operations with jumps: their operands are rounded as eager would have stored them."""
-    return call.define(
-        lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in operands))
-    )
+    stored = [_rounded_on_reading(call, x) for x in operands]
+    return call.define(lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in stored)))
+
+
+def _rounded_on_reading(call: Call, x: Operand) -> Operand:
+    """A load of 16 bits counts as rounded, which it no longer is once its definition is inlined.
+
+    So the rounding is applied to a float32 alias, and goes away only if `x` ends up stored.
+    """
+    builder = call.builder
+    if not isinstance(x, Tensor) or x.dtype not in HALVES or x not in builder.definitions:
+        return x
+    wide = builder.define(x.shape, torch.float32, lambda *at: read(x, at))
+    return builder.define(x.shape, x.dtype, lambda *at: exactly(read(wide, at), x.dtype))
 
 
 def _promoted(*operands: Operand) -> torch.dtype:
@@ -95,9 +106,13 @@ def _to_integer(call: Call, x: Tensor) -> Tensor:
 @rule("lt le gt ge eq ne")
 def _compare(call: Call, a: Operand, b: Operand) -> Tensor:
     dtype = _promoted(a, b)
-    if not dtype.is_floating_point and not isinstance(b, Tensor) and dtype != torch.int64:
-        if isinstance(b, Expr) or number(b, dtype).value != b:
-            raise Unsupported("the number does not fit the tensor's type")
+    narrow = not dtype.is_floating_point and dtype != torch.int64
+    if (
+        narrow
+        and not isinstance(b, Tensor)
+        and (isinstance(b, Expr) or number(b, dtype).value != b)
+    ):
+        raise Unsupported("the number does not fit the tensor's type")
     return _decisive(call, functools.partial(build.apply, call.name), dtype, a, b)
 
 
@@ -118,13 +133,27 @@ def _logical(call: Call, *operands: Operand) -> Tensor:
     )
 
 
-@rule("isnan isinf")
+@rule("sign sgn")
+def _sign(call: Call, x: Tensor) -> Tensor:
+    def sign(value: Expr) -> Expr:
+        above, below = (build.cast(build.apply(op, value, 0), x.dtype) for op in ("gt", "lt"))
+        return above if x.dtype == torch.bool else build.sub(above, below)
+
+    return _decisive(call, sign, x.dtype, x)
+
+
+@rule("isnan isinf isposinf isneginf")
 def _classify(call: Call, x: Tensor) -> Tensor:
     if not x.dtype.is_floating_point:
         return call.define(lambda *_: build.FALSE)
     if call.name == "isnan":
         return call.define(lambda *at: build.apply("ne", read(x, at), read(x, at)))
-    return _decisive(call, lambda v: build.apply("eq", build.apply("abs", v), math.inf), x.dtype, x)
+
+    def infinite(value: Expr) -> Expr:
+        value = build.apply("abs", value) if call.name == "isinf" else value
+        return build.apply("eq", value, -math.inf if call.name == "isneginf" else math.inf)
+
+    return _decisive(call, infinite, x.dtype, x)
 
 
 @rule("pow")
@@ -225,17 +254,13 @@ def _triangle(call: Call, x: Tensor, diagonal: Number) -> Tensor:
     return call.define(masked)
 
 
-@rule("_to_copy clone contiguous alias detach lift_fresh lift_fresh_copy convert_element_type")
+@rule("_to_copy clone contiguous alias detach lift_fresh lift_fresh_copy")
+@rule("convert_element_type copy_strided")
 def convert(call: Call, x: Tensor, *_: object) -> Tensor:
-    def converted(*at: Expr) -> Expr:
-        value = read(x, at)
-        if x.dtype == call.dtype:
-            return value
-        return exactly(
-            value if call.dtype.is_floating_point else exactly(value, x.dtype), call.dtype
-        )
-
-    return call.define(converted)
+    if x.dtype == call.dtype:
+        return mapped(call, lambda value: value, x)
+    source = x if call.dtype.is_floating_point else _rounded_on_reading(call, x)
+    return call.define(lambda *at: exactly(read(source, at), call.dtype))
 
 
 @rule("copy")

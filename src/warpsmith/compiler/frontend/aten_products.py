@@ -120,6 +120,8 @@ def _contract_labelled(call: Call, operands: Sequence[Labelled], kept: Sequence[
 @rule("cdist")
 def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
     width = a.shape[-1]
+    if width is build.ZERO:
+        return call.define(lambda *_: build.const(0, a.dtype))
 
     def points(at: Sequence[Expr], k: Expr) -> tuple[Expr, Expr]:
         return read(a, [*at[:-1], k]), read(b, [*at[:-2], at[-1], k])

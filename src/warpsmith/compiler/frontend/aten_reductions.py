@@ -8,7 +8,16 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_elementwise import mapped
-from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule, wrap
+from warpsmith.compiler.frontend.rules import (
+    Call,
+    Number,
+    WrongShape,
+    exactly,
+    number,
+    read,
+    rule,
+    wrap,
+)
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
@@ -53,9 +62,10 @@ class Over:
         moving = dict(zip(run, unflatten(axis, extents), strict=True))
 
         def body(*at: Expr) -> Expr:
-            return build.reduce(
-                kind, axis, element([moving.get(dim, i) for dim, i in enumerate(at)])
-            )
+            term = element([moving.get(dim, i) for dim, i in enumerate(at)])
+            if kind.startswith("arg") and term.dtype == torch.bool:
+                term = build.cast(term, torch.int32)
+            return build.reduce(kind, axis, term)
 
         dtype = INDEX if kind.startswith("arg") else element([build.ZERO] * len(shape)).dtype
         tensor = self.call.builder.define(shape, dtype, body)
@@ -154,6 +164,8 @@ def norm(over: Over, element: Element, order: float) -> Element:
     def size(at: Sequence[Expr]) -> Expr:
         return build.apply("abs", element(at))
 
+    if isinstance(order, Expr):
+        raise Unsupported("a norm whose order changes")
     if math.isinf(order):
         return over.reduce("max" if order > 0 else "min", size)
     if order == 1:
@@ -168,8 +180,12 @@ def norm(over: Over, element: Element, order: float) -> Element:
 
 
 @rule("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")
-def _norm(call: Call, x: Tensor, order: float | None, dims: Dims = None, *_: object) -> Tensor:
+def _norm(
+    call: Call, x: Tensor, order: float | None, dims: Dims = None, keep: bool = False, *_: object
+) -> Tensor:
     over = Over(call, x.shape, dims)
+    if not keep and len(call.shape) != len(x.shape) - len(over.dims):
+        raise WrongShape("PyTorch's fake keeps a dimension of one that is counted from the end")
     return over.result(norm(over, _converted(x, call.dtype), 2 if order is None else order))
 
 
@@ -202,17 +218,18 @@ def _logsumexp(call: Call, x: Tensor, dims: Dims, _: bool) -> Tensor:
 
 
 def _normalised(
-    centred: Expr, variance: Expr, eps: Number, weight: Expr | None, bias: Expr | None
+    centred: Expr,
+    variance: Expr,
+    eps: Number,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    at: Sequence[Expr],
 ) -> Expr:
-    value = build.mul(
-        centred, build.apply("rsqrt", build.add(variance, number(eps, centred.dtype)))
-    )
-    value = value if weight is None else build.mul(value, build.cast(weight, value.dtype))
-    return value if bias is None else build.add(value, build.cast(bias, value.dtype))
-
-
-def _optional(x: Tensor | None, at: Sequence[Expr]) -> Expr | None:
-    return None if x is None else read(x, at)
+    """`at` is where the weight and the bias are read."""
+    dtype = centred.dtype
+    value = build.mul(centred, build.apply("rsqrt", build.add(variance, number(eps, dtype))))
+    value = value if weight is None else build.mul(value, read(weight, at, dtype))
+    return value if bias is None else build.add(value, read(bias, at, dtype))
 
 
 @rule("layer_norm")
@@ -226,15 +243,11 @@ def _layer_norm(
     _: bool,
 ) -> Tensor:
     variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x, 0)
-    return call.define(
-        lambda *at: _normalised(
-            build.sub(read(x, at), mean(at)),
-            variance(at),
-            eps,
-            _optional(weight, at),
-            _optional(bias, at),
-        )
-    )
+
+    def body(*at: Expr) -> Expr:
+        return _normalised(build.sub(read(x, at), mean(at)), variance(at), eps, weight, bias, at)
+
+    return call.define(body)
 
 
 @rule("rms_norm")
@@ -243,9 +256,36 @@ def _rms_norm(
 ) -> Tensor:
     power = Over(call, x.shape, range(-len(shape), 0)).mean(lambda at: square(read(x, at)), x.dtype)
     eps = torch.finfo(compute_dtype(x.dtype)).eps if eps is None else eps
-    return call.define(
-        lambda *at: _normalised(read(x, at), power(at), eps, _optional(weight, at), None)
+    return call.define(lambda *at: _normalised(read(x, at), power(at), eps, weight, None, at))
+
+
+@rule("group_norm")
+def _group_norm(
+    call: Call,
+    x: Tensor,
+    groups: Number,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: Number,
+    _: bool,
+) -> Tensor:
+    batch, channels, *space = x.shape
+    if build.ZERO in x.shape:
+        return call.define(lambda *_: build.const(0, x.dtype))
+    width = build.apply("floordiv", channels, groups)
+    grouped = call.builder.define(
+        [batch, number(groups), width, *space],
+        x.dtype,
+        lambda n, g, c, *rest: read(x, [n, build.add(build.mul(g, width), c), *rest]),
     )
+    variance, mean = Over(call, grouped.shape, range(2, len(grouped.shape))).moments(grouped, 0)
+
+    def body(*at: Expr) -> Expr:
+        group = [at[0], build.apply("floordiv", at[1], width), *at[1:]]
+        centred = build.sub(read(x, at), mean(group))
+        return _normalised(centred, variance(group), eps, weight, bias, at[1:2])
+
+    return call.define(body)
 
 
 @rule("batch_norm")
@@ -266,21 +306,17 @@ def _batch_norm(
 
     def body(*at: Expr) -> Expr:
         centred = build.sub(read(x, at), read(mean, at[1:2], x.dtype))
-        return _normalised(
-            centred,
-            read(variance, at[1:2], x.dtype),
-            eps,
-            _optional(weight, at[1:2]),
-            _optional(bias, at[1:2]),
-        )
+        return _normalised(centred, read(variance, at[1:2], x.dtype), eps, weight, bias, at[1:2])
 
     return call.define(body)
 
 
-@rule("nll_loss_nd nll_loss")
+# Not `nll_loss` itself: with symbolic sizes its fake ignores the reduction.
+@rule("nll_loss_forward nll_loss2d_forward")
 def _nll_loss(
     call: Call, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: Number
-) -> Tensor:
+) -> list[Tensor]:
+    """The loss and the total weight."""
     if len(x.shape) < 2:
         raise Unsupported("a single sample")
 
@@ -298,10 +334,10 @@ def _nll_loss(
         )
 
     if reduction == 0:
-        return call.define(lambda *at: loss(at))
+        return [call.define(lambda *at: loss(at)), call.define(lambda: build.ZERO, 1)]
     over = Over(call, target.shape, None)
     total = over.reduce("sum", loss)
-    if reduction == 2:
-        return over.result(total)
     weights = over.reduce("sum", lambda at: weighted(at, lambda _: build.const(1, x.dtype)))
-    return over.result(lambda at: build.div(total(at), weights(at)))
+    mean = reduction == 1
+    result = over.result(lambda at: build.div(total(at), weights(at)) if mean else total(at))
+    return [result, over.result(weights, 1)]

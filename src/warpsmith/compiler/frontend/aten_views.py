@@ -130,6 +130,26 @@ def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     )
 
 
+@rule("roll")
+def _roll(call: Call, x: Tensor, shifts: Sequence[Number], dims: Sequence[int]) -> Tensor:
+    if build.ZERO in x.shape:
+        return reshape(call, x)
+
+    def moved(position: Expr, shift: Number, extent: Expr) -> Expr:
+        return build.apply("mod", build.sub(position, shift), extent)
+
+    def element(*at: Expr) -> Expr:
+        if not dims:
+            position = moved(flat_position(at, x.shape), shifts[0], build.product(x.shape))
+            return read(x, unflatten(position, x.shape))
+        indices = list(at)
+        for shift, dim in zip(shifts, dims, strict=True):
+            indices[dim] = moved(indices[dim], shift, x.shape[dim])
+        return read(x, indices)
+
+    return call.define(element)
+
+
 @rule("repeat")
 def _repeat(call: Call, x: Tensor, _: object) -> Tensor:
     lead = len(call.shape) - len(x.shape)

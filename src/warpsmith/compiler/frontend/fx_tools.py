@@ -46,6 +46,13 @@ def source_line(node: fx.Node) -> str:
     return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
 
 
+def replace_uses(node: fx.Node, value: Any) -> None:
+    """`replace_all_uses_with` for a value that may be a plain number."""
+    for user in list(node.users):
+        arguments = user.args, user.kwargs
+        user.args, user.kwargs = fx.map_arg(arguments, lambda n: value if n is node else n)
+
+
 def needs_gradients(graph: fx.Graph) -> bool:
     computed = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     return any(tensor.grad_fn is not None for node in computed for tensor in example_tensors(node))

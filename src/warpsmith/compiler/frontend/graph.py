@@ -7,7 +7,6 @@ changes a tensor or a mode, or whose effects are unknown. After one, earlier val
 import contextlib
 import logging
 import operator
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,15 +21,18 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils import _pytree as pytree
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.aten_memory import Memory
 from warpsmith.compiler.frontend.fx_tools import (
     SCALARS,
     example,
     example_tensors,
     hint,
     operation_name,
+    replace_uses,
     size_node,
     source_line,
 )
+from warpsmith.compiler.frontend.rules import WrongShape
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.frontend.tracing import Tracer, is_plain, storage_of
 from warpsmith.compiler.ir.nodes import Tensor
@@ -85,8 +87,8 @@ class LoweredGraph:
         self.guards: list[fx.Node] = []  # copies that shield a tensor from an in-place operation
         self.epoch = 0
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
-        self._sharers: dict[int, list[fx.Node]] = defaultdict(list)
-        self._order = {node: n for n, node in enumerate(graph.nodes)}
+        self._memory = Memory(graph)
+        self._misled = False
         self._fake_mode = detect_fake_mode(
             [t for node in graph.nodes for t in example_tensors(node)]
         )
@@ -108,8 +110,7 @@ class LoweredGraph:
                     grad = bool(node.args[0])
                 elif node.op.startswith("call_"):
                     self._lower_call(node)
-                for tensor in filter(is_plain, example_tensors(node)):
-                    self._sharers[storage_of(tensor)].append(node)
+                self._memory.add(node)
         finally:
             for mode in reversed(entered.values()):
                 _exit_autocast(mode)
@@ -123,73 +124,63 @@ class LoweredGraph:
         self.epoch += before != _autocast_state()
 
     def _lower_call(self, node: fx.Node) -> None:
-        sources = node.all_input_nodes
+        sources, name = node.all_input_nodes, operation_name(node)
         takes_tensors = any(map(example_tensors, sources))
-        if isinstance(example(node), SCALARS) and (
-            not takes_tensors or operation_name(node) in _QUERIES
-        ):
+        only_checks = example(node) is None and name.startswith(("_check", "_assert", "_log"))
+        if self._misled:
+            self._end_epoch(node, "PyTorch traced it after an operation whose shape it got wrong")
+        elif not self._memory.is_current(node):
+            self._end_epoch(node, "one of its tensors is reshaped in place later")
+        elif isinstance(example(node), SCALARS) and (not takes_tensors or name in _QUERIES):
             self._lower_scalar(node)
         elif node.target is operator.getitem and isinstance(example(sources[0]), list | tuple):
             self._lower_item(node, sources[0])
         elif self._can_trace(node):
             self._trace(node)
-        elif (
-            takes_tensors
-            or example(node) is not None
-            or not operation_name(node).startswith(("_check", "_assert", "_log"))
-        ):
-            self.failures[node] = "its effects are not known"
-            self.epoch += 1
+        elif takes_tensors or not only_checks:
+            self._end_epoch(node, "its effects are not known")
+
+    def _end_epoch(self, node: fx.Node, why: str) -> None:
+        self.failures[node] = why
+        self.epoch += 1
 
     def _lower_scalar(self, node: fx.Node) -> None:
         """Compute sizes from the graph's inputs, so that asking for one keeps no tensor alive."""
         if operation_name(node) != "item":
             self.pure.add(node)
-        if isinstance(example(node), torch.SymInt):
-            with contextlib.suppress(Unsupported), self.graph.inserting_before(node):
-                before = node.prev
-                size = size_node(self.graph, self.symbols.size(example(node)), self.suppliers)
-                while (before := before.next) is not node:
-                    self.pure.add(before)
-                if isinstance(size, fx.Node):
-                    size.meta.setdefault("example_value", example(node))
-                for user in list(node.users):
-                    user.args, user.kwargs = fx.map_arg(
-                        (user.args, user.kwargs), lambda n: size if n is node else n
-                    )
+        if not isinstance(example(node), torch.SymInt):
+            return
+        with contextlib.suppress(Unsupported), self.graph.inserting_before(node):
+            before = node.prev
+            size = size_node(self.graph, self.symbols.size(example(node)), self.suppliers)
+            while (before := before.next) is not node:
+                self.pure.add(before)
+            if isinstance(size, fx.Node):
+                size.meta.setdefault("example_value", example(node))
+            replace_uses(node, size)
 
     def _lower_item(self, node: fx.Node, whole: fx.Node) -> None:
         self.pure.add(node)
-        found = self.lowerings.get(whole)
-        if (
-            found
-            and found.epoch == self.epoch
-            and isinstance(found.value, list)
-            and isinstance(node.args[1], int)
-        ):
+        found, position = self.lowerings.get(whole), node.args[1]
+        if found is None or found.epoch != self.epoch:
+            return
+        if isinstance(found.value, list) and isinstance(position, int):
             base = whole if found.base else None
             self._record(
-                node, Lowering(found.value[node.args[1]], self.epoch, found.autocast, [], base)
+                node, Lowering(found.value[position], self.epoch, found.autocast, [], base)
             )
 
     def _can_trace(self, node: fx.Node) -> bool:
-        if (
-            node.op == "call_module"
-            or isinstance(node.target, HigherOrderOperator)
-            or self._fake_mode is None
-        ):
+        if node.op == "call_module" or isinstance(node.target, HigherOrderOperator):
             return False
         results = pytree.tree_leaves(example(node))
         operands = [example(source) for source in node.all_input_nodes]
-        if (
-            not results
-            or not all(map(is_plain, results))
-            or not all(is_plain(x) or isinstance(x, SCALARS) for x in operands)
-        ):
+        tensors = [*results, *(x for x in operands if not isinstance(x, SCALARS))]
+        if not results or not all(map(is_plain, tensors)):
             return False
         try:
-            for value in (*results, *operands):
-                for size in getattr(value, "shape", ()):
+            for tensor in tensors:
+                for size in tensor.shape:
                     self.symbols.size(size)
         except Unsupported:
             return False
@@ -212,35 +203,36 @@ class LoweredGraph:
         with torch.inference_mode(), self._fake_mode, enable_python_dispatcher():
             yield
 
+    def _run(self, node: fx.Node, tracer: Tracer) -> tuple[Any, dict[fx.Node, torch.Tensor]]:
+        """The node's result on fresh fakes, and those fakes."""
+        with self._faking():
+            fakes = {
+                source: tracer.stand_in(example(source), self.tensor_of(source, self.epoch))
+                for source in node.all_input_nodes
+                if is_plain(example(source))
+            }
+            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda n: fakes.get(n, example(n)))
+            with tracer:
+                if isinstance(node.target, str):
+                    return getattr(args[0], node.target)(*args[1:], **kwargs), fakes
+                return node.target(*args, **kwargs), fakes
+
     def _trace(self, node: fx.Node) -> None:
         tracer = Tracer(self.builder, self.symbols)
         self.builder.source = source_line(node)
         try:
-            with self._faking():
-                fakes = {
-                    n: tracer.stand_in(example(n), self.tensor_of(n, self.epoch))
-                    if is_plain(example(n))
-                    else example(n)
-                    for n in node.all_input_nodes
-                }
-                args, kwargs = fx.map_arg((node.args, node.kwargs), fakes.__getitem__)
-                with tracer:
-                    call = (
-                        getattr(args[0], node.target)
-                        if isinstance(node.target, str)
-                        else node.target
-                    )
-                    result = call(*args[isinstance(node.target, str) :], **kwargs)
+            result, fakes = self._run(node, tracer)
         except RestartAnalysis:
             raise
         except Exception as error:  # the node still runs as it is; it only ends a region
             log.debug("cannot read %s", node.format_node(), exc_info=True)
-            self.failures[node] = f"it could not be traced ({type(error).__name__})"
-            self.epoch += 1
+            self._end_epoch(node, f"it could not be traced ({type(error).__name__})")
             return
-        changed = [
-            n for n, fake in fakes.items() if is_plain(fake) and storage_of(fake) in tracer.written
-        ]
+        self._misled = isinstance(tracer.failure, WrongShape)
+        if "dropout" in operation_name(node) and tracer.operations in ([], ["clone"]):
+            self._bypass(node, next(iter(fakes)))
+            return
+        changed = [source for source, fake in fakes.items() if storage_of(fake) in tracer.written]
         try:
             value = self._value(node, tracer, result)
             if changed:
@@ -249,18 +241,18 @@ class LoweredGraph:
             self.failures[node] = str(why)
             self.epoch += bool(changed)
             return
-        shared = {storage_of(tensor) for tensor in example_tensors(node)}
-        bases = (
-            n
-            for n in node.all_input_nodes
-            if any(storage_of(t) in shared for t in example_tensors(n))
-        )
-        base = None if changed else next(bases, None)
+        base = None if changed else self._memory.base_of(node)
         self._record(node, Lowering(value, self.epoch, _autocast_state(), tracer.operations, base))
+
+    def _bypass(self, node: fx.Node, source: fx.Node) -> None:
+        """Dropout that is switched off returns its very input, though its fake is a copy."""
+        self._memory.unite(node, source)
+        node.replace_all_uses_with(source)
+        self.pure.add(node)
 
     def _value(self, node: fx.Node, tracer: Tracer, result: Any) -> Tensor | list[Tensor]:
         if tracer.failure:
-            raise Unsupported(tracer.failure)
+            raise tracer.failure
         expected = example_tensors(node)
         if len({t.device for n in (node, *node.all_input_nodes) for t in example_tensors(n)}) > 1:
             raise Unsupported("it involves two devices")
@@ -271,39 +263,30 @@ class LoweredGraph:
         return tensors[0] if isinstance(result, torch.Tensor) else tensors
 
     def _shield(self, node: fx.Node, changed: list[fx.Node], returns_it: bool) -> None:
-        """Make an in-place operation on an unshared temporary work on a copy, so that it is pure."""
+        """Make a write to an unshared temporary work on a copy, so that it is pure."""
         target = changed[0]
-        here = self._order[node]
-
-        def used_later(other: fx.Node) -> bool:
-            return any(self._order.get(user, 0) > here for user in other.users)
-
-        sharers = self._sharers[storage_of(example(target))]
-        shared = any(
-            n.op in ("placeholder", "get_attr") or (n is not target and used_later(n))
-            for n in sharers
-        )
-        if shared or len(changed) > 1 or not returns_it or _dense_order(example(target)) is None:
+        simple = len(changed) == 1 and returns_it and _dense_order(example(target)) is not None
+        if not simple or self._memory.is_seen_after(target, node):
             raise Unsupported("it changes a tensor that others see")
         with self.graph.inserting_before(node):
             copy = self.graph.call_method("clone", (target,))
         copy.meta["example_value"] = example(target)
         self.lowerings[copy] = Lowering(self.tensor_of(target, self.epoch), self.epoch, (), [])
         self.pure.add(copy)
-        self.guards.append(copy)
+        # A region may come to read a view's base after the write, so a view keeps its copy.
+        base = self._memory.base_of(target)
+        if base is None or base in self.guards:
+            self.guards.append(copy)
         node.replace_input_with(target, copy)
-        target.replace_all_uses_with(node, lambda user: self._order.get(user, 0) > here)
+        target.replace_all_uses_with(node, lambda user: self._memory.follows(user, node))
 
     def _record(self, node: fx.Node, lowering: Lowering) -> None:
         self.lowerings[node] = lowering
         self.pure.add(node)
         tensor = lowering.value
-        if (
-            lowering.base
-            or not isinstance(tensor, Tensor)
-            or tensor in self.homes
-            or tensor not in self.builder.definitions
-        ):
+        if lowering.base or not isinstance(tensor, Tensor):
+            return
+        if tensor in self.homes or tensor not in self.builder.definitions:
             return
         order = _dense_order(example(node))
         if order is not None and hint(example(node).storage_offset()) == 0:
@@ -315,17 +298,14 @@ class LoweredGraph:
         definitions = self.builder.definitions
         is_item = node.target is operator.getitem and not self.lowerings[node].operations
         first = self.positions[node.all_input_nodes[0] if is_item else node]
-        while (
-            (body := definitions[tensor].body).op == "load"
-            and body.value in definitions
-            and int(body.value.name[1:]) >= first
-        ):
-            outer = definitions[tensor]
-            if any(at.reads for at in body.args):
-                break
-            tensor = self.builder.define(
-                tensor.shape,
-                tensor.dtype,
-                lambda *at, o=outer: definitions[o.body.value].at(o.at(at).args),
-            )  # type: ignore[misc]
-        return tensor
+        outer = definitions[tensor]
+        body = outer.body
+        if body.op != "load" or body.value not in definitions:
+            return tensor
+        if int(body.value.name[1:]) < first or any(at.reads for at in body.args):
+            return tensor
+        inner = definitions[body.value]
+        merged = self.builder.define(
+            tensor.shape, tensor.dtype, lambda *at: inner.at(outer.at(at).args)
+        )
+        return self._without_inner_views(merged, node)

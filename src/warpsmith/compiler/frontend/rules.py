@@ -22,6 +22,10 @@ RULES: dict[str, Rule] = {}
 _Rule = TypeVar("_Rule", bound=Rule)
 
 
+class WrongShape(Unsupported):
+    """A fake's shape is not eager's, so no later fake can be trusted either."""
+
+
 def rule(names: str) -> Callable[[_Rule], _Rule]:
     """Register for `name` (all its overloads, and its in-place form) or for `name.overload`."""
 

@@ -1,10 +1,12 @@
 """PyTorch's symbolic sizes as IR expressions."""
 
 import functools
+from collections import defaultdict
 from typing import Any
 
 import sympy
 import torch
+from torch._guards import CompileContext
 from torch.fx.experimental import symbolic_shapes
 
 from warpsmith.base.errors import Unsupported
@@ -21,6 +23,20 @@ _FLOAT_OPERATIONS = {
     "FloatPow": "pow",
     "OpaqueUnaryFn_sqrt": "sqrt",
 }
+MOST_SETTINGS = 3  # values of one float that each get a graph; Dynamo gives up after eight graphs
+# For each of Dynamo's frames, the values that each symbolic float has had.
+_settings: dict[object, dict[str, set[float]]] = defaultdict(dict)
+
+
+def _keeps_changing(value: torch.SymFloat | torch.SymBool) -> bool:
+    compiling = CompileContext.current_compile_id()
+    if compiling is None:
+        return False
+    if compiling.frame_compile_id == 0:
+        _settings.pop(compiling.frame_id, None)  # frames are numbered afresh after a reset
+    seen = _settings[compiling.frame_id].setdefault(str(value.node.expr), set())
+    seen.add(value.node.hint)
+    return len(seen) > MOST_SETTINGS
 
 
 class Symbols:
@@ -49,6 +65,8 @@ class Symbols:
         except Unsupported:
             if isinstance(value, torch.SymInt) or value.node.hint is None:
                 raise
+            if _keeps_changing(value):
+                raise Unsupported("it takes a float that changes from call to call") from None
             return symbolic_shapes.guard_scalar(value)  # a setting such as a scale: compile for it
         return expr.value if expr.op == "const" else expr
 

@@ -5,7 +5,7 @@ their batch dimensions are merged.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,12 +27,14 @@ DTYPES = {
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
     torch.float16, torch.bfloat16, torch.float32, torch.float64,
 }  # fmt: skip
+_QUERIES = ("sym_", "is_", "size.", "numel.", "dim.", "stride.")
 # PyTorch's own decompositions of these end in operations that have rules.
-_DECOMPOSED = """
-    addcdiv addcmul binary_cross_entropy_with_logits celu elu glu hardshrink hardsigmoid hardswish
-    huber_loss leaky_relu lerp log_sigmoid_forward logaddexp logit mish mse_loss nan_to_num
-    native_group_norm roll sgn sign smooth_l1_loss softplus softshrink stack threshold xlogy
-""".split()
+_DECOMPOSED = {
+    "addcdiv", "addcmul", "binary_cross_entropy_with_logits", "celu", "elu", "glu", "hardshrink",
+    "hardsigmoid", "hardswish", "huber_loss", "leaky_relu", "lerp", "log_sigmoid_forward",
+    "logaddexp", "logit", "mish", "mse_loss", "nan_to_num", "smooth_l1_loss", "softplus",
+    "softshrink", "stack", "threshold", "xlogy",
+}  # fmt: skip
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -49,6 +51,31 @@ def is_plain(value: object) -> bool:
     )
 
 
+def _arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """By name and in schema order, with defaults filled in."""
+    return {
+        a.name: args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
+        for n, a in enumerate(func._schema.arguments)
+    }
+
+
+def _written(func: Any, arguments: Mapping[str, Any]) -> list[Any]:
+    if "batch_norm" in func.__name__ and arguments.get("training"):
+        # Its schema does not admit to updating the running statistics.
+        return [arguments.get("running_mean"), arguments.get("running_var")]
+    if func is torch.ops.aten.detach_.default and arguments["self"].constant is not None:
+        return []  # the last step of `torch.tensor`
+    parameters = func._schema.arguments
+    return [arguments[a.name] for a in parameters if a.alias_info and a.alias_info.is_write]
+
+
+def _widens(operand: Any, dtype: torch.dtype) -> bool:
+    """True if arithmetic with it is done in a type other than `dtype`'s own or float32."""
+    if not isinstance(operand, Tensor) or not operand.shape:
+        return False
+    return torch.promote_types(operand.dtype, dtype) not in (dtype, torch.float32)
+
+
 class Tracer(TorchDispatchMode):
     """After a run, `failure` says why the node has no IR, and `written` what it changed."""
 
@@ -56,7 +83,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.builder, self.symbols = builder, symbols
         self.known: dict[int, tuple[torch.Tensor, Tensor]] = {}
-        self.failure: str | None = None
+        self.failure: Unsupported | None = None
         self.written: set[int] = set()
         self.operations: list[str] = []
 
@@ -89,34 +116,19 @@ class Tracer(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func.namespace == "prim" or func.__name__.startswith(("sym_", "is_")):
+        if func.namespace == "prim" or func.__name__.startswith(_QUERIES):
             return func(*args, **kwargs)
-        schema = func._schema
-        values = [
-            args[n] if n < len(args) else kwargs.get(a.name, a.default_value)
-            for n, a in enumerate(schema.arguments)
-        ]
-        writes = [
-            v
-            for v, a in zip(values, schema.arguments, strict=True)
-            if a.alias_info and a.alias_info.is_write
-        ]
+        arguments = _arguments(func, args, kwargs)
+        values, writes = list(arguments.values()), _written(func, arguments)
         name, _, overload = func.__name__.partition(".")
-        name = name.removesuffix("_") if writes else name
-        rule = (
-            (RULES.get(f"{name}.{overload}") or RULES.get(name))
-            if func.namespace in ("aten", "prims")
-            else None
-        )
-        if (
-            rule is None
-            and (result := self._decomposed(func, name, args, kwargs)) is not NotImplemented
-        ):
-            return result
-        if "batch_norm" in name and any(
-            a.name == "training" and v for v, a in zip(values, schema.arguments, strict=True)
-        ):
-            writes = values[1:]  # its schema does not admit to updating the running statistics
+        name = name.removesuffix("_") if func._schema.is_mutable else name
+        rule = None
+        if func.namespace in ("aten", "prims"):
+            rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
+        if rule is None:
+            result = self._decomposed(func, name, args, kwargs)
+            if result is not NotImplemented:
+                return result
         self.written.update(
             storage_of(t) for t in pytree.tree_leaves(writes) if isinstance(t, torch.Tensor)
         )
@@ -129,9 +141,9 @@ class Tracer(TorchDispatchMode):
                 if writes and not self._writes_alone(func, writes, values[0]):
                     raise Unsupported("it writes through a view")
                 with _disable_current_modes():
-                    self._apply(rule, name, values, result)
+                    self._apply(rule, name, values, result, in_place=bool(writes))
             except Unsupported as why:
-                self.failure = f"{name}: {why}"
+                self.failure = type(why)(f"{name}: {why}")
         return result
 
     def _writes_alone(self, func: Any, writes: Sequence[Any], first: Any) -> bool:
@@ -149,32 +161,20 @@ class Tracer(TorchDispatchMode):
             return func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
 
     def _apply(
-        self, rule: Callable[..., Any], name: str, values: Sequence[Any], result: Any
+        self, rule: Callable[..., Any], name: str, values: list[Any], result: Any, in_place: bool
     ) -> None:
         fakes = [result] if isinstance(result, torch.Tensor) else list(result)
-        call = Call(
-            self.builder, name, [self.describe(fake) for fake in fakes], self.symbols.example
-        )
+        call = Call(self.builder, name, [*map(self.describe, fakes)], self.symbols.example)
         operands = [
             [*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v)
             for v in values
         ]
-        if name in RULES and any(fake is values[0] for fake in fakes) and self.written:
-            # In place, the arithmetic is done in the promoted type and only then narrowed.
-            others = [
-                x.dtype
-                for x in operands[1:]
-                if isinstance(x, Tensor) and x.shape and x.dtype != torch.bool
-            ]
-            if name != "copy" and any(
-                torch.promote_types(d, call.dtype) not in (call.dtype, torch.float32)
-                for d in others
-            ):
-                raise Unsupported("it mixes types in place")
+        # In place, the arithmetic is done in the promoted type and only then narrowed.
+        if in_place and name != "copy" and any(_widens(x, call.dtype) for x in operands[1:]):
+            raise Unsupported("it mixes types in place")
         made = rule(call, *operands)
-        for fake, wanted, tensor in zip(
-            fakes, call.results, [made] if isinstance(made, Tensor) else made, strict=True
-        ):
+        tensors = [made] if isinstance(made, Tensor) else made
+        for fake, wanted, tensor in zip(fakes, call.results, tensors, strict=True):
             if dataclasses.replace(tensor, name="") != wanted:
                 raise Unsupported("its sizes are known to be equal only at run time")
             self.known[id(fake)] = fake, tensor

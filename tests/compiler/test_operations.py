@@ -1,0 +1,68 @@
+"""Each lowering rule against eager, through both emitters and the evaluator."""
+
+import re
+
+import pytest
+import torch
+
+from compiler import operations
+from compiler.agreement import ROUTES, copied, faults_of, from_source
+from compiler.operations import BOOLEANS, FLOAT32, FLOATS, INTEGERS, VIEWS
+
+GROUPS = FLOATS | FLOAT32 | VIEWS | INTEGERS | BOOLEANS
+
+
+def runs_in_eager(expression, tensors):
+    try:
+        from_source(tensors, [], [expression])(**tensors)
+    except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
+        return False
+    return True
+
+
+def assert_compiled(expressions, dtype, device="cpu", shapes=((6, 10),), routes=ROUTES):
+    draws = [operations.inputs(dtype, *shape) for shape in shapes]
+    names = [name for name in draws[0] if re.search(rf"\b{name}\b", " ".join(expressions))]
+    calls = [[copied(tensors[name], device) for name in names] for tensors in draws]
+    function = from_source(names, [], expressions)
+    narrowest = dtype if dtype.is_floating_point else None
+    dynamic = len(shapes) > 1
+    faults, backend = faults_of(function, calls, expressions, routes, narrowest, dynamic)
+    faults += [f"left {left.operation}: {left.reason}" for left in backend.left]
+    assert not faults, "\n".join(faults)
+    assert backend.regions
+    return backend
+
+
+@pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
+def test_float32(group, device):
+    assert_compiled(GROUPS[group], torch.float32, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("group", FLOATS)
+def test_16_bit_floats(group, dtype):
+    assert_compiled(GROUPS[group], dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("group", INTEGERS)
+def test_integers(group, dtype, device):
+    assert_compiled(GROUPS[group], dtype, device)
+
+
+def test_booleans(device):
+    assert_compiled(GROUPS["booleans"], torch.bool, device)
+
+
+@pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
+def test_dynamic_sizes(group):
+    assert_compiled(GROUPS[group], torch.float32, shapes=[(9, 11), (13, 12)], routes=["torch"])
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (0, 3), (3, 0)], ids=str)
+@pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
+def test_sizes_of_one_and_zero(group, shape):
+    tensors = operations.inputs(torch.float32, *shape)
+    expressions = [e for e in GROUPS[group] if runs_in_eager(e, tensors)]
+    assert_compiled(expressions, torch.float32, shapes=[shape], routes=["torch"])
