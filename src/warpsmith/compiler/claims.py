@@ -82,12 +82,12 @@ class Claims:
                 inner = (owners[t] for t in member.reads if t in owners and t not in self.stored and t not in member.inlined)
                 members += [other for other in dict.fromkeys(inner) if other not in members]
             inlined = {tensor for member in members for tensor in member.inlined}
-            definitions = [d for tensor, d in graph.builder.definitions.items() if tensor in inlined]
+            definitions = closure({t: d for t, d in graph.builder.definitions.items() if t in inlined}, outputs)
             claimed, why = self._judge(definitions, outputs)
             if claimed:
                 yield Claim(outputs, definitions, members, why)
             else:
-                self.declined |= dict.fromkeys(inlined, why)
+                self.declined |= {definition.tensor: why for definition in definitions}
 
     def _judge(self, definitions: list[Definition], outputs: list[Tensor]) -> tuple[bool, str]:
         traits = self.traits

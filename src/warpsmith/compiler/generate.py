@@ -14,7 +14,7 @@ from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.space import Schedule, gpu_blocks, gpu_candidates, torch_blocks
+from warpsmith.compiler.schedule.space import Candidates, Schedule, gpu_blocks, gpu_candidates, torch_blocks
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
 from warpsmith.compiler.steps import Step
@@ -60,7 +60,7 @@ class Generator:
             raise found
         return found
 
-    def candidates(self, fused: Fused, may_split: bool = True) -> list[Schedule]:
+    def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
         def lowered(shape: Shape) -> Kernel | None:
             try:
                 if shape.splits == 1 or may_split:
@@ -92,7 +92,7 @@ class Generator:
             step.binaries = Binaries(source, step.blocks, self.sizes.unaligned, options, self.device, self.index)
 
         def helper(part: Fused, role: str) -> list[Step]:
-            return self.triton_steps(part, self.candidates(part, may_split=False)[0], role)
+            return self.triton_steps(part, self.candidates(part, may_split=False).promising[0], role)
 
         return _around(lowered, step, helper)
 

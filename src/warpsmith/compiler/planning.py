@@ -95,7 +95,7 @@ def _fuse(plan: Plan) -> None:
         sizes.strides[tensor] = dense_strides(tensor.shape, order)
     definitions = {definition.tensor: definition for definition in program.definitions}
     for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
-        if build.ZERO not in stage.root.tensor.shape or len(stage.stores) > 1:
+        if sizes.count(stage.axes):
             plan.fused.append(fuse(stage, definitions, sizes))
 
 

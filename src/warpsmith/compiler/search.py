@@ -17,7 +17,7 @@ from warpsmith.compiler.generate import Generator
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
-from warpsmith.compiler.schedule.space import Schedule
+from warpsmith.compiler.schedule.space import Candidates, Schedule
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.compiler.version import compiler_version
@@ -62,15 +62,17 @@ class Search:
         self.choices[key] = stored
         return steps
 
-    def _first(self, fused: Fused, key: str, schedules: Sequence[Schedule] = ()) -> list[Step]:
+    def _first(self, fused: Fused, key: str, candidates: Candidates | None = None) -> list[Step]:
         failure: Exception | None = None
-        for schedule in schedules or self.generator.candidates(fused):
-            if steps := self._try(fused, schedule):
-                try:
-                    self._compile(steps)
-                except Exception as error:  # Triton fails in many ways; the next schedule may not
-                    failure = error
-                    continue
+        promising, last_resort = candidates or self.generator.candidates(fused)
+        for schedule in (*promising, last_resort):
+            try:
+                steps = self.generator.triton_steps(fused, schedule)
+                self._compile(steps)
+            except Exception as error:  # Triton fails in many ways; the next schedule may not
+                log.info("dropped %s: %s", schedule, error)
+                failure = error
+            else:
                 self.choices[key] = dataclasses.asdict(schedule)
                 return steps
         lines = str(failure).strip().splitlines() or [type(failure).__name__]
@@ -98,15 +100,15 @@ class Search:
 
     def _tune(self, fused: Fused, key: str) -> list[Step]:
         assert self.tensors is not None
-        schedules = self.generator.candidates(fused)
-        plans = {s: steps for s in schedules if (steps := self._try(fused, s))}
+        candidates = self.generator.candidates(fused)
+        plans = {s: steps for s in candidates.promising if (steps := self._try(fused, s))}
         sizes = self.generator.sizes
         touched = [t for steps in list(plans.values())[:1] for step in steps for t in step.kernel.tensors()]
         if len(plans) < 2 or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES:
-            return self._first(fused, key, schedules)
+            return self._first(fused, key, candidates)
         ready = self._compile_all(plans)
         if not ready:
-            return self._first(fused, key, schedules)
+            return self._first(fused, key, candidates)
         inputs, values = list(self.tensors), list(self.tensors.values())
         runs = {str(n): Bound(plans[s], inputs, (), sizes, self._device()) for n, s in enumerate(ready)}
         times = time_interleaved(

@@ -7,7 +7,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import Fold, State, previous
-from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.evaluate import REDUCERS, elementwise
 from warpsmith.compiler.ir.nodes import Expr, postorder
 from warpsmith.compiler.ir.ops import COMBINE, OPS, meaning
@@ -92,13 +91,12 @@ class _Trial:
         return merged
 
     def run(self) -> None:
-        expected: Values = {}
-        for reduction in self.fold.results:
-            term = build.substitute(reduction.args[1], {reduction.args[0]: self.fold.axis})
-            expected[reduction] = self._reduce(reduction.value[0], term, expected, slice(None))
         split = self._merge([self._roll([piece]) for piece in PIECES] + [self._starts()])
         for states in (self._roll(PIECES), split):
+            # Each is recomputed as written, from the earlier results, which have just been checked.
             for reduction, result in self.fold.results.items():
+                term = self.fold.term_of(reduction)
+                expected = self._reduce(reduction.value[0], term, states, slice(None)).double()
                 got = sample(result, states, self._leaf).double()
-                if not torch.allclose(got, expected[reduction].double(), 1e-5, 1e-7, equal_nan=True):
+                if not torch.allclose(got, expected, 1e-5, 1e-7, equal_nan=True):
                     raise Unsupported("the derived fold failed its numerical check")

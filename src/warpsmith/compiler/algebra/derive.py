@@ -32,10 +32,12 @@ MOST_DEGREE = 4
 Powers = tuple[int, ...]
 
 
-def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int]) -> Fold:
+def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int], deferred: bool = False) -> Fold:
     """Fold as many of `reductions` as one pass allows; the first always fits.
 
-    They come in dependency order and all run over the extent of `axis`.
+    They come in dependency order and all run over the extent of `axis`. Other reductions that
+    they use are computed before the fold or, if `deferred`, after it: then the fold needs them
+    only to finish, which is how the parts of a concatenation each take one pass.
     """
     fold = Fold(axis)
     for reduction in reductions:
@@ -44,7 +46,7 @@ def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int]) -> Fo
             continue
         trial = Fold(axis, list(fold.states), dict(fold.results), list(fold.reasons))
         try:
-            _Deriver(trial, numbers).add(reduction)
+            _Deriver(trial, numbers, deferred).add(reduction)
             if not all(state.is_plain for state in trial.states) or len(trial.reasons) > len(fold.reasons):
                 check_fold(trial)
         except Unsupported as why:
@@ -75,16 +77,17 @@ def short_axis(axis: Expr) -> bool:
 
 
 class _Deriver:
-    def __init__(self, fold: Fold, numbers: Iterator[int]) -> None:
+    def __init__(self, fold: Fold, numbers: Iterator[int], deferred: bool) -> None:
+        self.deferred = deferred
         self.fold = fold
         self.axis = fold.axis
         self.numbers = numbers
 
     def add(self, reduction: Expr) -> None:
         kind, operands = reduction.value
-        term = build.substitute(reduction.args[1], {reduction.args[0]: self.axis})
-        term = build.replace([term], self.fold.results)[0]
-        expander = Expander(self.axis, {state.var for state in self.fold.states}, term, operands)
+        term = self.fold.term_of(reduction)
+        later = [r for r in find([term], "reduce") if self.deferred and r.axes <= reduction.axes]
+        expander = Expander(self.axis, {*later, *(state.var for state in self.fold.states)}, term, operands)
         if term not in expander.dependent:
             result = self._independent(kind, term, operands)
         elif kind == "sum" and term.dtype.is_floating_point:
@@ -196,6 +199,8 @@ class _Deriver:
         """What the offsets would be if the rest of the axis resembled the part seen so far."""
         dtype = gap.data.dtype
         offset = build.total(gap.offsets, dtype)
+        if self.deferred and find([offset], "reduce"):
+            raise Unsupported("it is centred on a result that comes later")
         used = set(find([offset], "var"))
         sums = [s.var for s in self.fold.states if s.var in used and s.kind == "sum" and s.is_plain]
         if sums := [var for var in sums if var.dtype == dtype]:

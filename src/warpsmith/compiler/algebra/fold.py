@@ -52,6 +52,11 @@ class Fold:
     results: dict[Expr, Expr] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
 
+    def term_of(self, reduction: Expr) -> Expr:
+        """A reduction's term along this fold's axis, with the results so far put in."""
+        term = build.substitute(reduction.args[1], {reduction.args[0]: self.axis})
+        return build.replace([term], self.results)[0]
+
     def update(self, across: Callable[[State, Expr], Expr]) -> dict[Expr, Expr]:
         """Each state's next value from the present ones. `across` reduces a term over a piece."""
         table = {previous(state.var): state.var for state in self.states}

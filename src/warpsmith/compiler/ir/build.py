@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from warpsmith.compiler.ir import index
-from warpsmith.compiler.ir.nodes import COARSE, INDEX, Expr, Tensor, compute_dtype, node, postorder
+from warpsmith.compiler.ir.nodes import COARSE, INDEX, Expr, Tensor, compute_dtype, find, node, postorder
 from warpsmith.compiler.ir.ops import OPS, identity, meaning
 
 Operand = Expr | int | float | bool
@@ -77,7 +77,10 @@ def cast(expr: Expr, dtype: torch.dtype) -> Expr:
 def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
     """Round to a 16-bit float type, keeping the value in float32."""
     expr = cast(expr, dtype)
-    if exact_in(expr, dtype):
+    # A load may yet be replaced by its tensor's definition, which does not round.
+    if exact_in(expr, dtype) and not find([expr], "load"):
+        return expr
+    if expr.op == "round" and expr.value == dtype:
         return expr
     if expr.op == "const":
         with _disable_current_modes():

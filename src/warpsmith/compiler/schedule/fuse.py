@@ -41,12 +41,12 @@ class Fused:
 
 
 def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -> Fused:
-    targets = tuple(build.load(tensor, indices) for tensor, indices in stage.stores.items())
+    stores = sorted(stage.stores.items(), key=lambda store: -sizes.count(store[0].shape))
+    targets = tuple(build.load(tensor, indices) for tensor, indices in stores)
     inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
-    axes = tuple(axis for axis in stage.root.axes if axis.extent is not build.ONE)
-    values = build.rewrite(inline(targets, inlined, sizes), functools.partial(_drop_broadcast, sizes))
-    fused = _split_axes(Fused(axes, targets, tuple(values), sources), sizes)
+    values = build.rewrite(inline(targets, inlined, sizes), functools.partial(_simplify_reading, sizes))
+    fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     values = build.rewrite(fused.values, _split_range)
     _fix_short_sums(values, sizes)
     return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
@@ -72,8 +72,10 @@ def inline(exprs: Sequence[Expr], definitions: Mapping[Tensor, Definition], size
     return build.rewrite(exprs, expand)
 
 
-def _drop_broadcast(sizes: Sizes, expr: Expr) -> Expr | None:
-    """An index along a stride of zero makes no difference."""
+def _simplify_reading(sizes: Sizes, expr: Expr) -> Expr | None:
+    """What is in memory is rounded already, and an index along a stride of zero does nothing."""
+    if expr.op == "round" and build.exact_in(expr.args[0], expr.value):
+        return expr.args[0]
     if expr.op != "load":
         return None
     pairs = zip(expr.args, sizes.strides_of(expr.value), strict=True)
@@ -110,7 +112,10 @@ def _split_range(expr: Expr) -> Expr | None:
         return None
     axis, term = expr.args
     kind, operands = expr.value
-    for test in postorder([term], lambda e: axis in e.axes):
+    for choice in postorder([term], lambda e: axis in e.axes):
+        if choice.op != "where" or not all(part.reads for part in choice.args[1:]):
+            continue
+        test = choice.args[0]
         if test.op != "lt" or test.args[0] is not axis or not test.args[1].on_host:
             continue
         cut = test.args[1]

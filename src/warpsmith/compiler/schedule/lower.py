@@ -19,6 +19,7 @@ from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor, find, node,
 from warpsmith.compiler.ir.ops import COMBINE, identity
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
+from warpsmith.compiler.schedule.summaries import Summaries
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.tiles import (
     PIECE,
@@ -72,7 +73,8 @@ class _Lowering:
         self.tiles = dict(tiling.tiles)
         grid = [axis for axis, tile in self.tiles.items() if tile.place == "grid"]
         self.kernel = Kernel(self.tiles, grid, [], tiling.fused.sources)
-        self.lowered = Lowered([], self.kernel, [])
+        self.summaries = Summaries(tiling.sizes, tiling.on_gpu, scratch)
+        self.lowered = Lowered(self.summaries.kernels, self.kernel, [])
         self.numbers = itertools.count()
 
     def run(self) -> Lowered:
@@ -125,19 +127,19 @@ class _Lowering:
         return exprs
 
     def _derive(self, ready: dict[Expr, Tile]) -> Fold:
-        """Fold the first group of loops that waits for no other."""
+        """Fold the first group of loops that waits for no other, or else the first."""
 
         def group(first: Expr) -> list[Expr]:
             return [r for r in ready if r.args[0].extent is first.args[0].extent]
 
-        def free(members: list[Expr]) -> list[Expr]:
-            return [r for r in members if all(x in members for x in find([r], "reduce") if x in ready)]
+        def waits(members: list[Expr]) -> bool:
+            return any(r in ready and r not in members for r in find(members, "reduce"))
 
         groups = [group(r) for r in ready]
-        members = next((g for g in groups if free(g) == g), free(groups[0]))
+        members = next((g for g in groups if not waits(g)), groups[0])
         axis = build.axis(f"j{next(self.numbers)}", members[0].args[0].extent)
         self.tiles[axis] = ready[members[0]]
-        fold = derive(members, axis, self.numbers)
+        fold = derive(members, axis, self.numbers, deferred=waits(members))
         if fold.reasons and (text := fold.explain()) not in self.kernel.derivations:
             self.kernel.derivations.append(text)
             self._feature(f"{len(fold.results)} reductions in one pass" if len(fold.results) > 1 else "one pass")
@@ -191,7 +193,7 @@ class _Lowering:
         skipping = None
         if self.tiling.shape.skip and tile.knob == "fold" and not scope.nested and self.tiling.has_product:
             if self.tiling.sizes.holds(build.apply("lt", axis.extent, 2**30)):
-                skipping = plan_skipping(fold, self.tiling.sizes, self.tiling.on_gpu, self.scratch)
+                skipping = plan_skipping(fold, self.summaries)
         if skipping is not None:
             self._run_skipping(fold, skipping, scope, part or (_number(0), _tiles(axis)))
         elif tile.padded and tile.knob == "fold" and self.tiling.has_product:
@@ -271,7 +273,6 @@ class _Lowering:
 
     def _run_skipping(self, fold: Fold, skipping: Skipping, scope: _Scope, part: Range) -> None:
         axis, (start, stop) = fold.axis, part
-        self.lowered.before += skipping.summaries
         self.kernel.skips = True
         self.kernel.summarises |= skipping.from_data
         self._feature("masked tiles skipped" + (" by a run-time summary" if skipping.from_data else ""))
@@ -311,7 +312,8 @@ class _Lowering:
         tiled = [axis for axis in self.kernel.grid if axis in used and self.tiles[axis].knob != "one"]
         self.kernel.grid = [*(a for a in self.kernel.grid if a in used and a not in tiled), pieces, *tiled]
         scope.axes = frozenset(self.kernel.grid)
-        count, shares = _tiles(fold.axis), _number(length(pieces))
+        count = _number(length(fold.axis)) if self.tiles[fold.axis].knob == "one" else _tiles(fold.axis)
+        shares = _number(length(pieces))
         each = build.apply("truncdiv", build.add(count, build.sub(shares, 1)), shares)
         start = build.apply("minimum", build.mul(_number(pieces), each), count)
         self._run_fold(fold, scope, (start, build.apply("minimum", build.add(start, each), count)))

@@ -5,9 +5,8 @@ kernel that finds each row's first and last visible position. Either way the ski
 run after all unless the kernel can prove that they change nothing (`algebra/ranges.py`).
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -18,14 +17,11 @@ from warpsmith.compiler.algebra.check import sample
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.algebra.ranges import Range, unchanged
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
-from warpsmith.compiler.ir.shapes import unflatten
-from warpsmith.compiler.schedule.fuse import Fused
-from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
 from warpsmith.compiler.schedule.spans import Span, solve
+from warpsmith.compiler.schedule.summaries import Summaries
 
 HIDDEN = -1000.0  # an added value below this is probably a mask; the proof does not rely on it
-PARTS = 512
 
 
 @dataclass
@@ -33,7 +29,6 @@ class Skipping:
     span: Span
     unmasked: dict[Expr, Expr]  # what is known inside the sure span
     proof: Expr  # true where the elements outside the span change nothing
-    summaries: list[Fused]
     from_data: bool
 
 
@@ -46,38 +41,24 @@ class _Mask:
     added: Expr | None = None
 
 
-def plan_skipping(
-    fold: Fold, sizes: Sizes, in_parts: bool, scratch: Callable[[str], str]
-) -> Skipping | None:
-    """`in_parts` spreads the search for a tensor's largest magnitude over many blocks."""
+def plan_skipping(fold: Fold, summaries: Summaries) -> Skipping | None:
     masks = [mask for mask in _conditions(fold) if _hides(fold, mask)]
     added = [mask for mask in _added(fold, masks) if _hides(fold, mask)]
-    masks += sorted(added, key=lambda mask: sizes.count(mask.visible.axes))[:1]
+    masks += sorted(added, key=lambda mask: summaries.sizes.count(mask.visible.axes))[:1]
     if not masks:
         return None
-    summaries: list[Fused] = []
-    spans, hidden, anywhere = [], {}, {}
-    for mask in masks:
-        span = None if mask.added else solve(mask.visible, fold.axis)
+    spans = [None if mask.added else solve(mask.visible, fold.axis) for mask in masks]
+    whole, hidden, anywhere = Span(build.ZERO, fold.axis.extent, build.ZERO, fold.axis.extent), {}, {}
+    for mask, span in zip(masks, spans, strict=True):
         if span is None:
-            summaries.append(_summarise(mask, fold.axis, scratch))
-            low, high, sure_high, *peaks = summaries[-1].targets
-            span = Span(*(build.cast(end, INDEX) for end in (low, high, low, sure_high)))
+            span, peaks = summaries.of_mask(fold.axis, mask.visible, mask.neutral, mask.added)
             if mask.added:
                 bottom = build.const(-math.inf, mask.added.dtype)
                 hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
-        spans.append(span)
-    from_data = bool(summaries)
-
-    @functools.cache
-    def largest(tensor: Tensor) -> Expr:
-        summaries.append(_magnitudes(tensor, sizes, in_parts, scratch(f"{tensor.name}_top")))
-        (target,) = summaries[-1].targets
-        return build.reduce("max", target.args[0], target) if in_parts else target
-
-    proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
+        whole &= span
+    proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, summaries.largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
-    return Skipping(functools.reduce(Span.__and__, spans), unmasked, build.every(proofs), summaries, from_data)
+    return Skipping(whole, unmasked, build.every(proofs), from_data=None in spans)
 
 
 def _is_data(expr: Expr) -> bool:
@@ -130,39 +111,3 @@ def _hides(fold: Fold, mask: _Mask) -> bool:
 
     with _disable_current_modes(), torch.device("cpu"):
         return bool(sample(proof, {}, ordinary))
-
-
-def _summarise(mask: _Mask, axis: Expr, scratch: Callable[[str], str]) -> Fused:
-    position, extent, neutral = (build.cast(x, torch.int32) for x in (axis, axis.extent, mask.neutral))
-    low = build.reduce("min", axis, build.where(mask.visible, position, extent))
-    high = build.reduce("max", axis, build.where(mask.visible, build.add(position, 1), 0))
-    solid = build.apply("eq", build.reduce("sum", axis, neutral), build.sub(high, low))
-    values = {"first": low, "end": high, "solid_end": build.where(solid, high, 0)}
-    if mask.added:
-        values["hidden_top"] = build.reduce("max", axis, build.where(mask.visible, -math.inf, mask.added))
-        values["top"] = build.reduce("max", axis, mask.added)
-    axes = tuple(sorted(mask.visible.axes - {axis}, key=lambda a: a.value))
-    shape = tuple(a.extent for a in axes)
-    targets = (build.load(Tensor(scratch(f"mask_{name}"), shape, v.dtype), axes) for name, v in values.items())
-    return Fused(axes, tuple(targets), tuple(values.values()))
-
-
-def _magnitudes(tensor: Tensor, sizes: Sizes, in_parts: bool, name: str) -> Fused:
-    """The largest magnitude in a tensor, or in each of its parts; NaN if it holds one."""
-    strides = sizes.strides_of(tensor)
-    dims = [d for d, stride in enumerate(strides) if stride is not build.ZERO]
-    dims.sort(key=lambda d: -sizes(strides[d]))
-    shape = [tensor.shape[d] for d in dims]
-    axes: tuple[Expr, ...] = ()
-    if in_parts:
-        chunk = build.mul(build.ceil_div(build.product(shape), PARTS * 16), 16)
-        axes, loops = (build.axis("part", build.const(PARTS)),), [build.axis("at", chunk)]
-        indices = unflatten(build.add(build.mul(axes[0], chunk), loops[0]), shape)
-    else:
-        indices = loops = [build.axis(f"at{d}", extent) for d, extent in enumerate(shape)]
-    placed = dict(zip(dims, indices, strict=True))
-    value = build.apply("abs", build.load(tensor, [placed.get(d, build.ZERO) for d in range(len(strides))]))
-    for loop in reversed(loops):
-        value = build.reduce("max", loop, value)
-    target = Tensor(name, tuple(axis.extent for axis in axes), value.dtype)
-    return Fused(axes, (build.load(target, axes),), (value,))

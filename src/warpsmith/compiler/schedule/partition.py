@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
@@ -25,9 +25,9 @@ MOST_DEPTH = 400
 
 @dataclass(eq=False)
 class Stage:
-    """The tensors that one kernel stores: the root, and others met on the way to it."""
+    """The tensors that one kernel stores, each at indices made of `axes`. The first is its root."""
 
-    root: Definition
+    axes: tuple[Expr, ...]
     position: int
     stores: dict[Tensor, tuple[Expr, ...]]
     inlined: set[Tensor] = field(default_factory=set)
@@ -36,10 +36,13 @@ class Stage:
 
 
 class Use(NamedTuple):
+    """One reading of a tensor, inside a stage's axes (`around`) and reductions (`loops`)."""
+
     root: Tensor
     indices: tuple[Expr, ...]
-    loops: tuple[Expr, ...]
-    as_operand: bool
+    around: tuple[Expr, ...]
+    loops: tuple[Expr, ...] = ()
+    as_operand: bool = False
 
     @property
     def axes(self) -> frozenset[Expr]:
@@ -50,6 +53,11 @@ class Use(NamedTuple):
         """The loops that it cannot be hoisted out of."""
         depth = max((n + 1 for n, loop in enumerate(self.loops) if loop in self.axes), default=0)
         return self.loops[:depth]
+
+    @property
+    def missing(self) -> frozenset[Expr]:
+        """The axes along which it is the same element that is read."""
+        return frozenset((*self.around, *self.scope)) - self.axes
 
 
 def partition(
@@ -87,7 +95,7 @@ class _Partition:
             if tensor in copies and any(use.as_operand and _merges_dimensions(use) for use in uses):
                 free = False
             if not free and (tensor in self.required or self._must_store(tensor, uses)):
-                uses = self._attach(tensor, uses) or [self._new_stage(definition, position)]
+                uses = self._attach(tensor, uses) or [self._join(definition, uses) or self._new_stage(definition, position)]
             elif tensor in self.required:
                 uses.append(self._new_stage(definition, position))
             for use in uses:
@@ -95,22 +103,36 @@ class _Partition:
         return list(reversed(self.stages.values()))
 
     def _new_stage(self, definition: Definition, position: int) -> Use:
-        indices = tuple(build.ZERO if a.extent is build.ONE else a for a in definition.axes)
-        self.stages[definition.tensor] = Stage(definition, position, {definition.tensor: indices})
-        self.depths[definition.tensor] = 0
-        return Use(definition.tensor, indices, (), False)
+        use = _stored_by(definition.tensor, definition)
+        self.stages[use.root] = Stage(use.around, position, {use.root: use.indices})
+        self.depths[use.root] = 0
+        return use
+
+    def _join(self, definition: Definition, uses: list[Use]) -> Use | None:
+        """Results that reduce the same matrix, as a minimum and its place do, share a kernel."""
+        tensor = definition.tensor
+        for root, stage in self.stages.items() if not uses else ():
+            use = _stored_by(root, definition)
+            shorter, longer = sorted((use.around, stage.axes), key=len)
+            related = self.traits[tensor].reduced & self.traits[root].reduced
+            if related and self.sizes.count(longer) and longer[: len(shorter)] == shorter and stage.position < self.required[tensor]:
+                stage.axes, stage.stores[tensor] = longer, use.indices
+                return use._replace(around=longer)
+        return None
 
     def _attach(self, tensor: Tensor, uses: list[Use]) -> list[Use]:
         """Let the first kernel that needs a stored tensor compute it and write it out."""
         if not uses:
             return []
-        stage = min((self.stages[use.root] for use in uses), key=lambda stage: stage.position)
-        own = [use for use in uses if use.root == stage.root.tensor]
-        if self.required.get(tensor, math.inf) <= stage.position or self._must_store(tensor, own):
+        root = min((use.root for use in uses), key=lambda root: self.stages[root].position)
+        stage, own = self.stages[root], [use for use in uses if use.root == root]
+        too_late = self.required.get(tensor, math.inf) <= stage.position
+        if too_late or not self.sizes.count(stage.axes) or self._must_store(tensor, own):
             return []
         for use in own:
             moving = [(at, n) for at, n in zip(use.indices, tensor.shape, strict=True) if n is not build.ONE]
-            if len(moving) == len(use.axes) and all(at in stage.root.axes and at.extent is n for at, n in moving):
+            plain = not any(at.reads for at in use.indices)
+            if plain and len(moving) == len(use.axes) and all(at in stage.axes and at.extent is n for at, n in moving):
                 stage.stores[tensor] = use.indices
                 return own
         return []
@@ -124,20 +146,27 @@ class _Partition:
             bound = definition.body.args[0]
             table[bound] = build.axis(f"k{len(use.scope)}", bound.extent)
             loops, as_operand = (*use.scope, table[bound]), traits.product is not None
-            if not use.scope and (missing := self._missing(use)):
+            if not use.scope and (missing := use.missing):
                 stage.inner = stage.inner or missing
         for load in definition.loads:
             indices = tuple(build.substitute_all(load.args, table))
-            # A row picked by data, as a label picks a logit, is no matrix operand.
-            operand = as_operand and not any(at.reads for at in use.indices if not traits.view)
-            read = Use(use.root, indices, loops, operand)
+            operand = as_operand and (traits.view or definition.body.args[0] in load.axes)
+            read = self._split(Use(use.root, indices, use.around, loops, operand))
             self.uses[load.value][read] = None
             stage.reads[load.value].append(read)
             self.depths[load.value] = max(self.depths[load.value], self.depths[definition.tensor] + 1)
 
-    def _missing(self, use: Use) -> frozenset[Expr]:
-        around = (*self.stages[use.root].root.axes, *use.scope)
-        return frozenset(axis for axis in around if axis.extent is not build.ONE) - use.axes
+    def _split(self, use: Use) -> Use:
+        """Count the two parts of a reshaped axis apart, as the kernel will."""
+        for expr in find(use.indices, "floordiv", "mod"):
+            axis, divisor = expr.args
+            if axis in use.around and divisor.on_host:
+                outer = build.axis(f"{axis.value}/", build.ceil_div(axis.extent, divisor))
+                inner = build.axis(f"{axis.value}%", divisor)
+                indices = build.substitute_all(use.indices, {axis: build.add(build.mul(outer, divisor), inner)})
+                around = (*(a for a in use.around if a is not axis), outer, inner)
+                return use._replace(indices=tuple(indices), around=around)
+        return use
 
     def _must_store(self, tensor: Tensor, uses: Sequence[Use]) -> bool:
         traits = self.traits[tensor]
@@ -170,20 +199,20 @@ class _Partition:
         return len(use.loops) == 2 and use.loops[0] not in use.axes and self.sizes(use.loops[1]) <= TILE
 
     def _evaluations(self, use: Use, traits: Traits) -> float:
-        missing = self.sizes.count(self._missing(use))
+        own, missing = min(self.sizes.count(use.axes), traits.count), self.sizes.count(use.missing)
         if traits.contraction and not use.scope:
-            return self.sizes.count(use.axes) * missing
+            return own * missing
         if traits.wide and not traits.reduces:
             # Tiles are spent on its own axes, so only a product's short side is shared.
-            shared = self.sizes.count(self._missing(use) & set(self.stages[use.root].root.axes[-1:]))
-            return self.sizes.count(use.axes) * missing / max(min(shared, TILE), 1)
-        return self.sizes.count(use.axes) * math.ceil(missing / TILE)
+            shared = self.sizes.count(use.missing.intersection(use.around[-1:]))
+            return own * missing / max(min(shared, TILE), 1)
+        return own * math.ceil(missing / TILE)
 
     def _fits_as_statistic(self, uses: Sequence[Use]) -> bool:
         """A reduction can run inside its consumer if each block needs its own rows of it."""
         places = {(use.root, use.indices) for use in uses}
         use = uses[0]
-        missing = self._missing(use)
+        missing = use.missing
         if len(places) > 1 or use.scope:
             return False
         if not missing:
@@ -191,6 +220,11 @@ class _Partition:
         if self.stages[use.root].inner not in (None, missing):
             return False
         return self.sizes.count(use.axes) >= ROWS_TO_FILL or self.sizes.count(missing) <= 2**14
+
+
+def _stored_by(root: Tensor, definition: Definition) -> Use:
+    indices = tuple(build.ZERO if axis.extent is build.ONE else axis for axis in definition.axes)
+    return Use(root, indices, tuple(at for at in indices if at is not build.ZERO))
 
 
 def _merges_dimensions(use: Use) -> bool:

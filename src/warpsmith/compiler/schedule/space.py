@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -12,7 +13,8 @@ from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, powe
 from warpsmith.compiler.schedule.traits import operation_cost
 from warpsmith.measure.devices import Device
 
-MOST_CANDIDATES = 8
+MOST_CANDIDATES = 7
+MARGIN = 1.8
 MOST_PER_THREAD = 32  # elements of a tile, outside products
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
 
@@ -36,9 +38,10 @@ class Schedule:
 
 # (rows, cols or fold, depth, warps, stages), each list ending in one that fits anywhere.
 _FOLD_TILES = (
-    (128, 128, 64, 8, 3), (128, 64, 64, 4, 2), (128, 64, 64, 8, 3), (64, 64, 64, 4, 3),
-    (128, 128, 64, 8, 2), (128, 64, 64, 4, 3), (64, 128, 64, 4, 3), (128, 64, 64, 8, 2),
-    (64, 64, 32, 4, 2), (128, 32, 32, 8, 3), (64, 32, 32, 4, 2), (32, 32, 32, 4, 2), (16, 16, 16, 4, 1),
+    (64, 64, 64, 4, 3), (128, 64, 64, 4, 2), (128, 128, 64, 8, 3), (128, 64, 64, 8, 3),
+    (64, 128, 64, 4, 3), (128, 64, 64, 4, 3), (64, 64, 64, 4, 4), (128, 64, 64, 8, 2),
+    (64, 64, 32, 4, 2), (128, 32, 32, 8, 3), (64, 32, 32, 4, 2), (32, 32, 32, 4, 2),
+    (16, 16, 16, 4, 1),
 )  # fmt: skip
 _PRODUCT_TILES = (
     (128, 256, 64, 8, 3), (128, 128, 64, 8, 4), (128, 128, 64, 4, 4), (128, 128, 32, 8, 3),
@@ -162,10 +165,15 @@ def _accumulators(loop: Loop, elements: Callable[[frozenset[Expr]], int]) -> int
     return sum(elements(dot.axes) for dot in find(exprs, "dot"))
 
 
+class Candidates(NamedTuple):
+    promising: list[Schedule]
+    last_resort: Schedule  # slow, but it compiles where the others do not
+
+
 Lowerer = Callable[[Shape], Kernel | None]
 
 
-def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> list[Schedule]:
+def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candidates:
     """`lowered` gives the kernel for a shape, whatever its number of splits, or None if none."""
     sizes = tiling.sizes
     base = lowered(Shape())
@@ -180,16 +188,15 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> list[
             key = (blocks, schedule.warps, schedule.stages, schedule.shape)
             found.setdefault(key, (schedule, estimate(kernel, schedule, sizes, device)))
     fitting = [pair for pair in found.values() if pair[1].fits] or list(found.values())[-1:]
-    best = min(cost.seconds for _, cost in fitting)
+    best = max(min(cost.seconds for _, cost in fitting), 1e-9)
     # The lists are in the order that experience suggests; the model overrules only by a margin.
-    ranked = sorted(fitting, key=lambda pair: int(math.log(max(pair[1].seconds, 1e-9) / max(best, 1e-9), 1.6)))
-    chosen = [schedule for schedule, _ in ranked[:MOST_CANDIDATES]]
-    leaders = chosen[: 4 if base.summarises else 1]  # data that looks like a mask may hide nothing
-    chosen += [schedule.reshaped(skip=False) for schedule in leaders if base.skips]
-    if chosen[0].descriptors:
-        chosen.append(dataclasses.replace(chosen[0], descriptors=False))
-    last_resort = dataclasses.replace(fitting[-1][0], descriptors=False)
-    return [*chosen, last_resort] if last_resort not in chosen else chosen
+    grades = {s: int(math.log(max(cost.seconds / best, 1), MARGIN)) for s, cost in fitting}
+    chosen = [s for s in sorted(grades, key=grades.__getitem__) if grades[s] < 2][:MOST_CANDIDATES]
+    if base.summarises:  # data that looks like a mask may hide nothing
+        chosen = [*chosen[:4], *(schedule.reshaped(skip=False) for schedule in chosen)]
+    elif base.skips:
+        chosen.append(chosen[0].reshaped(skip=False))
+    return Candidates(chosen, dataclasses.replace(fitting[-1][0], descriptors=False))
 
 
 def _with_splits(option: Schedule, lowered: Lowerer, sizes: Sizes, device: Device) -> list[Schedule]:

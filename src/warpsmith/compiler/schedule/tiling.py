@@ -124,7 +124,9 @@ class GpuTiling(Tiling):
     def _arrange_products(self) -> dict[Expr, Tile]:
         inner = self._inner()
         products = [p for p in map(as_product, self._reductions()) if p]
-        sides = [[a for a in self.fused.axes if a in side] for p in products for side in p.sides]
+        # A side with a reduction's axis in it has its tile dimension already.
+        own = [side for p in products for side in p.sides if side <= set(self.fused.axes)]
+        sides = [[axis for axis in self.fused.axes if axis in side] for side in own]
         groups: list[list[Expr]] = []
         for side in sorted(sides, key=lambda side: all(axis in inner for axis in side)):
             side = [axis for axis in side if axis not in inner] or side

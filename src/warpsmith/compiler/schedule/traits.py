@@ -30,6 +30,7 @@ class Traits:
     feeders: frozenset[Tensor] = frozenset()  # the products among them
     contraction: int = 0  # the longest sum of those
     normalised: bool = False  # it uses a reduction of something as large as itself
+    reduced: frozenset[Tensor] = frozenset()  # the matrices that it is a reduction of
 
 
 def operation_cost(expr: Expr) -> int:
@@ -58,13 +59,23 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
     )
     wide = count > 2 * sum(table[source].count for source in sources)
     product = as_product(body) or as_vector_product(body)
+    bases = {t.base or x: table[t.base or x] for x, t in operands.items()}
     if body.op == "reduce":
-        own = frozenset([definition.tensor] if product else [])
         length = sizes(body.args[0])
-        return Traits(count, False, None, sources, wide, length, 1, True, product, own, length if product else 0)
-    bases = [table[t.base] if t.base else t for t in operands.values()]
-    peers = [t for t in bases if t.count * 2 > count]
-    smaller = [t for t in bases if t.count * 2 <= count]
+        large = {x: t for x, t in bases.items() if t.count > count and (t.wide or not product)}
+        return Traits(
+            count,
+            sources=sources,
+            wide=wide,
+            cost=length,
+            reduces=True,
+            product=product,
+            feeders=frozenset([definition.tensor] if product else []),
+            contraction=length if product else 0,
+            reduced=frozenset().union(*(t.feeders or {x} for x, t in large.items())),
+        )
+    peers = [t for t in bases.values() if t.count * 2 > count]
+    smaller = [t for t in bases.values() if t.count * 2 <= count]
     return Traits(
         count,
         view,
@@ -79,6 +90,7 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
         # A few elements picked from a product, as by labels, are row statistics and no matrix.
         contraction=max((t.contraction for t in peers if t.count < 16 * count), default=0),
         normalised=any(t.normalised for t in peers) or any(t.reduces for t in smaller),
+        reduced=frozenset().union(*(t.reduced for t in peers)),
     )
 
 
