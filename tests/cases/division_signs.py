@@ -1,4 +1,4 @@
-"""Floor division and remainder follow the divisor's sign, and float floor division is not off by one."""
+"""Floor division and remainder follow the divisor's sign, and float floors are not off by one."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Dropout masks are independent across elements, sites and calls, and backward reuses forward's mask."""
+"""Dropout masks are independent across elements, sites and calls; backward reuses forward's."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""A query with no visible key gives zeros (SDPA), a uniform average (finfo.min) or NaN (-inf), each exactly as in eager."""
+"""A query with no visible key gives zeros (SDPA), an average (finfo.min) or NaN (-inf)."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Index arithmetic and addresses past 2**31 do not wrap (addresses need get_large_inputs, 2.2 GB)."""
+"""Index arithmetic and addresses past 2**31 do not wrap. The large inputs take 2.2 GB."""
 
 import torch
 

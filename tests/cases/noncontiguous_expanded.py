@@ -1,4 +1,4 @@
-"""Transposed, stepped and stride-0 tensors are read through their strides, in forward and backward."""
+"""Transposed, stepped and stride-0 tensors are read through their strides, in backward too."""
 
 import torch
 

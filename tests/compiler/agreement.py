@@ -21,10 +21,10 @@ def compiled(function, emitter="torch", rest="aten", **how):
     return torch.compile(function, backend=backend, **how), backend
 
 
-def from_source(parameters, lines, results):
+def from_source(parameters, lines, results, **known):
     """A function made from text, so that a failure can quote the expression."""
     body = "".join(f"    {line}\n" for line in lines)
-    names = {"torch": torch, "F": torch.nn.functional, "inf": torch.inf}
+    names = {"torch": torch, "F": torch.nn.functional, "inf": torch.inf, **known}
     exec(f"def program({', '.join(parameters)}):\n{body}    return [{', '.join(results)}]", names)
     return names["program"]
 

@@ -90,7 +90,7 @@ FLOATS = {
         x.half(); x.bfloat16().float() * 2; (x * 2).float(); a.int(); a.long() * 3; x.bool()
         a.abs().to(torch.uint8); x.clone(); y.contiguous(); x.detach() * 2; keep.type_as(x)
         torch.zeros_like(x).copy_(row); x + i32; x * keep; i64 / d; u8 - x; x + one.float()
-        x.half() + y.bfloat16(); i32 * one; x > i8; torch.where(keep, i32, x); a * torch.tensor(2.5)
+        x.half() + y.bfloat16(); i32 * one; x > i8; torch.where(keep, i32, x)
     """),
     "constants": lines("""
         torch.zeros_like(x); torch.ones_like(y); torch.full_like(x, 0.1); x.new_zeros(3, 2)
@@ -120,7 +120,8 @@ FLOATS = {
     """),
     "norms": lines("""
         F.layer_norm(a, row.shape); F.layer_norm(x, row.shape, row, w[0], 0.1)
-        F.layer_norm(cube, a.shape, a, b); F.rms_norm(a, row.shape); F.rms_norm(cube, a.shape, b, 0.1)
+        F.layer_norm(cube, a.shape, a, b); F.rms_norm(a, row.shape)
+        F.rms_norm(cube, a.shape, b, 0.1)
         F.batch_norm(a, row, w[0].abs(), w[1], w[2]); F.group_norm(cube.transpose(0, 1), 2)
         F.group_norm(q, 2, k[0, :, 0, 0], k[1, :, 0, 0], 0.1)
     """),

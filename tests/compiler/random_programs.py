@@ -138,7 +138,8 @@ class RandomProgram:
         if rng.random() < 0.3:
             return f"F.pad({x}, {[rng.randrange(4) for _ in range(4)]}, value=0.5)"
         other = self.like([*shape[:d], rng.choice([1, shape[d], *self.lengths]), *shape[d + 1 :]])
-        return f"torch.cat([{', '.join(rng.sample([x, other, f'{x}.cos()'], rng.choice([2, 3])))}], {d})"
+        pieces = rng.sample([x, other, f"{x}.cos()"], rng.choice([2, 3]))
+        return f"torch.cat([{', '.join(pieces)}], {d})"
 
     def gather(self, x, shape):
         rng = self.rng
@@ -153,7 +154,8 @@ class RandomProgram:
         # Only inputs are narrowed: rounding a computed value would turn on its last bit.
         other = self.floats(shape[-1:])
         narrowed = self.rng.choice([".half()", ".bfloat16()", ".int()", ".gt(0)"])
-        return f"({x}.to(torch.promote_types({x}.dtype, torch.float32)) + {other}{narrowed}).type_as({x})"
+        wide = f"{x}.to(torch.promote_types({x}.dtype, torch.float32))"
+        return f"({wide} + {other}{narrowed}).type_as({x})"
 
     def reduction(self, x, shape):
         dims = self.rng.sample(range(len(shape)), self.rng.choice([1, 1, 2]))

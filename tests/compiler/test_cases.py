@@ -5,9 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils import _pytree as pytree
-
-import warpsmith
 from compiler.agreement import (
     EMITTERS,
     assert_agree,
@@ -16,6 +13,9 @@ from compiler.agreement import (
     fallbacks,
     float64_by_default,
 )
+from torch.utils import _pytree as pytree
+
+import warpsmith
 
 NAMES = sorted(path.stem for path in (Path(__file__).parents[1] / "cases").glob("*.py"))
 # Triton's interpreter takes milliseconds a block, so it gets the first rows of these.

@@ -1,15 +1,16 @@
 """Whole graphs: effects, modes, gradients and whatever else stands between the regions."""
 
 import copy
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from compiler.agreement import assert_agree, compiled, copied, fallbacks, from_source
 from torch import nn
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
-from compiler.agreement import assert_agree, compiled, copied, fallbacks, from_source
 from warpsmith.base.errors import InputError
 
 # Each is a body over x and y, then what it returns.
@@ -62,8 +63,8 @@ EFFECTS = {
     "one result twice": "a = x * 2; return a, a, a.view(-1), a[1], a.t(), a.float()",
     "views of inputs": "return x, x.t(), x[1:], y.expand(2, 4, 6), x.contiguous(), x * 2",
     "views of a result": "p, q = (x + y).split(2); return p, q, q.t()",
-    "strides follow the input": "return x.t() * 2, y.t().exp(), x.t().contiguous(), x.t().softmax(0)",
-    "strides of a copy": "return x.t().clone(), x.t().half(), torch.zeros_like(x.t()), x[:, ::2] + 1",
+    "strides follow": "return x.t() * 2, y.t().exp(), x.t().contiguous(), x.t().softmax(0)",
+    "copy strides": "return x.t().clone(), x.t().half(), torch.zeros_like(x.t()), x[:, ::2] + 1",
     "strides are read": "a = x.t() * 2; return a.t().view(-1), a.as_strided((4,), (5,)) + 1",
     "view as another type": "a = x * 2; i = a.view(torch.int32); a.add_(1); return i & 255",
 }
@@ -121,6 +122,32 @@ def fuses_products(backend):
 @pytest.mark.parametrize("name", EFFECTS)
 def test_mutation_and_aliasing(name):
     assert_like_eager(effect(name), *pair())
+
+
+STEPS = [
+    *("{a} * 0.5 + {b}", "{a}.sin()", "{a}.clone()", "{a} - {b}.mean(0)", "{a}.softmax(-1)"),
+    *("attend({a}, {b}, {a})", "attend({b}, {a}, {b})", "{a}.cumsum(0) / 9", "{a} @ {b} / 24"),
+    *("{a}.t()", "{a}[:]", "{a}.contiguous()", "{a}.detach()", "{a}.unflatten(0, (1, -1))[0]"),
+    *("{a}.as_strided({a}.shape, {a}.stride())", "{a}.split(99)[0]", "F.dropout({a}, 0.0)"),
+    *("{a}.add_({b}.cos())", "{a}.mul_(0.7)", "{a}.tanh_()", "{a}.copy_({b} * 0.9)"),
+    *("{a}.triu_()", "{a}.cumsum_(1).div_(9)", "({a}[1].add_(1), {a})[1]"),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_writes_and_views(seed, monkeypatch):
+    # Odd seeds claim only what Inductor would be denied, and leave the other writes in the graph.
+    monkeypatch.setattr("warpsmith.compiler.backend._inductor", lambda module, _: module.forward)
+    rng = random.Random(seed)
+    names, lines = ["x", "y"], []
+    for n in range(12):
+        step = rng.choice(STEPS).format(a=rng.choice(names[-3:]), b=rng.choice(names))
+        lines.append(f"t{n} = {step}")
+        names.append(f"t{n}")
+    function = from_source("xy", lines, [names[-1], *rng.sample(names, 2)], attend=attend)
+    inputs = torch.randn(24, 24), torch.randn(24, 24)
+    rest = ["aten", "inductor"][seed % 2]
+    assert_like_eager(function, *inputs, rest=rest, narrowest=torch.float32)
 
 
 def test_writes_to_a_temporary_stay_inside_one_region(device):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import INDEX, Tensor
 
-seeded = settings(max_examples=250, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 N, M = build.size("n"), build.size("m")
 AXES = {

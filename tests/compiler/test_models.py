@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-
 from compiler.agreement import assert_agree, compiled, fallbacks
 
 transformers = pytest.importorskip("transformers")
@@ -29,10 +28,10 @@ MODELS = {
 }
 # Each model with each attention; static and dynamic sizes take turns.
 RUNS = [
-    (name, attention, (n + m) % 2 == 1)
+    (name, attention, (n + m) % 2 == 1, "cpu")
     for n, name in enumerate(MODELS)
     for m, attention in enumerate(["eager", "sdpa"])
-]
+] + [pytest.param(name, "eager", False, "cuda", marks=pytest.mark.gpu) for name in MODELS]
 
 
 def tiny(name, attention):
@@ -55,7 +54,7 @@ def example(name, batch, length, device):
     return {"input_ids": torch.randint(50, (batch, length), device=device), "attention_mask": mask}
 
 
-@pytest.mark.parametrize(("name", "attention", "dynamic"), RUNS)
+@pytest.mark.parametrize(("name", "attention", "dynamic", "device"), RUNS)
 @torch.no_grad()
 def test_model(name, attention, dynamic, device):
     model = tiny(name, attention).to(device)

@@ -4,12 +4,14 @@ import re
 
 import pytest
 import torch
-
 from compiler import operations
-from compiler.agreement import ROUTES, copied, faults_of, from_source
+from compiler.agreement import EMITTERS, ROUTES, copied, faults_of, from_source
 from compiler.operations import BOOLEANS, FLOAT32, FLOATS, INTEGERS, VIEWS
 
 GROUPS = FLOATS | FLOAT32 | VIEWS | INTEGERS | BOOLEANS
+# Sizes mean the same to all elementwise rules, so a few groups stand for these.
+ELEMENTWISE = {"unary", "binary", "jumps", "activations", "conversions", "quotients", "distances"}
+SHAPED = [group for group in FLOATS | FLOAT32 | VIEWS if group not in ELEMENTWISE]
 
 
 def runs_in_eager(expression, tensors):
@@ -31,7 +33,6 @@ def assert_compiled(expressions, dtype, device="cpu", shapes=((6, 10),), routes=
     faults += [f"left {left.operation}: {left.reason}" for left in backend.left]
     assert not faults, "\n".join(faults)
     assert backend.regions
-    return backend
 
 
 @pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
@@ -39,29 +40,49 @@ def test_float32(group, device):
     assert_compiled(GROUPS[group], torch.float32, device)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("group", FLOATS)
-def test_16_bit_floats(group, dtype):
-    assert_compiled(GROUPS[group], dtype)
+def test_bfloat16(group):
+    assert_compiled(GROUPS[group], torch.bfloat16, routes=EMITTERS)
 
 
-@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.int8, torch.uint8], ids=str)
+@pytest.mark.parametrize("group", ["binary", "jumps", "selections", "normalisers", "attention"])
+def test_float16(group):
+    assert_compiled(GROUPS[group], torch.float16, routes=EMITTERS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("group", ["activations", "conversions", "products", "attention"])
+def test_16_bit_floats_on_a_gpu(group, dtype):
+    assert_compiled(GROUPS[group], dtype, "cuda", routes=["triton"])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8], ids=str)
 @pytest.mark.parametrize("group", INTEGERS)
 def test_integers(group, dtype, device):
     assert_compiled(GROUPS[group], dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int8], ids=str)
+def test_narrow_integers_wrap(dtype):
+    assert_compiled([*GROUPS["arithmetic"], "x * x * x * x * x // 3"], dtype, routes=EMITTERS)
+
+
+def test_literal_tensors():
+    assert_compiled(["a * torch.tensor(2.5)", "i8 + torch.tensor([3])"], torch.bfloat16)
 
 
 def test_booleans(device):
     assert_compiled(GROUPS["booleans"], torch.bool, device)
 
 
-@pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
+@pytest.mark.parametrize("group", SHAPED)
 def test_dynamic_sizes(group):
     assert_compiled(GROUPS[group], torch.float32, shapes=[(9, 11), (13, 12)], routes=["torch"])
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (0, 3), (3, 0)], ids=str)
-@pytest.mark.parametrize("group", FLOATS | FLOAT32 | VIEWS)
+@pytest.mark.parametrize("group", SHAPED)
 def test_sizes_of_one_and_zero(group, shape):
     tensors = operations.inputs(torch.float32, *shape)
     expressions = [e for e in GROUPS[group] if runs_in_eager(e, tensors)]

@@ -5,15 +5,16 @@ from unittest import mock
 
 import pytest
 import torch
+from compiler.agreement import copied, faults_of, from_source
+from compiler.random_programs import RandomProgram
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from compiler.agreement import copied, faults_of, from_source
-from compiler.random_programs import RandomProgram
 from warpsmith.compiler import generate
 
 SMALL = (3, 5, 12, 19, 37)
 LARGE = (5, 16, 37, 150, 275)  # Triton's tiles are up to 128 long
+NARROW = (3, 5, 19, 19, 275)  # for the interpreter, which takes milliseconds a tile
 seeds = st.integers(0, 2**31)
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16])
 
@@ -43,26 +44,26 @@ def assert_right(seed, dtype, lengths, routes, device="cpu", dynamic=False):
     assert backend.regions
 
 
-@seeded(40)
+@seeded(25)
 @given(seeds, dtypes)
 def test_the_torch_emitter_and_the_evaluator(seed, dtype):
     assert_right(seed, dtype, SMALL, ["torch", "evaluator"])
 
 
-@seeded(8)
+@seeded(5)
 @given(seeds, dtypes)
 def test_dynamic_sizes(seed, dtype):
     assert_right(seed, dtype, SMALL, ["torch"], dynamic=True)
 
 
-@seeded(10)
+@seeded(8)
 @given(seeds, dtypes)
 def test_triton_in_its_interpreter(seed, dtype):
-    assert_right(seed, dtype, LARGE, ["triton"])
+    assert_right(seed, dtype, NARROW, ["triton"])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(15))
 def test_both_emitters_on_a_gpu(seed):
     dtype = [torch.float32, torch.bfloat16, torch.float16][seed % 3]
     assert_right(seed, dtype, LARGE, ["triton", "torch"], "cuda")

@@ -12,6 +12,7 @@ from warpsmith.compiler.frontend.fx_tools import (
     example_tensors,
     needs_gradients,
     operation_name,
+    restore_checkpoints,
     source_line,
 )
 from warpsmith.compiler.frontend.graph import LoweredGraph
@@ -47,8 +48,11 @@ class Backend:
             t.device.type == "cuda" for node in module.graph.nodes for t in example_tensors(node)
         )
         inductor = (self.options.rest or ("inductor" if on_gpu else "aten")) == "inductor"
+        regions: list[Region] = []
         if needs_gradients(module.graph):
-            regions, left = [], [Left("the whole graph", "it needs gradients", "")]
+            left = [Left("the whole graph", "it needs gradients", "")]
+            if not inductor:
+                restore_checkpoints(module)
         else:
             with deep_recursion():
                 regions, left = self._claim(module, inductor)

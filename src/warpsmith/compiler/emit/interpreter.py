@@ -50,6 +50,11 @@ def _module(text: str) -> dict[str, Any]:
     return names
 
 
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
 def _widen(handle: Any) -> Any:
     if handle.dtype.scalar != tl.bfloat16:
         return handle
@@ -85,7 +90,7 @@ def _mended() -> Iterator[None]:
     def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
         scope = interpreter._patch_lang(function.fn) if "core" in function.fn.__globals__ else None
         try:
-            return interpreter.InterpretedFunction(function.fn).rewrite()(*args, **kwargs)
+            return _rewritten(function.fn)(*args, **kwargs)
         finally:
             if scope is not None:
                 scope.restore()

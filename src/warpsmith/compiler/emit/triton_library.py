@@ -6,36 +6,36 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
-def maximum(a, b):
+def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def minimum(a, b):
+def minimum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def floor_divide(a, b):
+def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     # Triton's integer division truncates.
     quotient = a // b
     return tl.where((a % b != 0) & ((a < 0) != (b < 0)), quotient - 1, quotient)
 
 
 @triton.jit
-def remainder(a, b):
+def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = a % b
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @triton.jit
-def float_remainder(a, b):
+def float_remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     rest = libdevice.fmod(a, b)
     return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
 
 @triton.jit
-def float_floor_divide(a, b):
+def float_floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     # floor(a / b) is one too high where the quotient rounds up to a whole number.
     rest = libdevice.fmod(a, b)
     quotient = tl.div_rn(a - rest, b)
@@ -44,12 +44,12 @@ def float_floor_divide(a, b):
 
 
 @triton.jit
-def negate(x):
+def negate(x: tl.tensor) -> tl.tensor:
     # Triton computes 0 - x, which loses the sign of a zero.
     return x * -1.0
 
 
 @triton.jit
-def coarse_tanh(x):
+def coarse_tanh(x: tl.tensor) -> tl.tensor:
     # One instruction, with a relative error of 2**-11: under bfloat16's own rounding.
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.frontend.aten_reductions import Over, norm, square
+from warpsmith.compiler.frontend.aten_reductions import Element, Over, norm, square
 from warpsmith.compiler.frontend.rules import Call, Number, number, put, read, rule
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype
@@ -117,6 +117,10 @@ def _contract_labelled(call: Call, operands: Sequence[Labelled], kept: Sequence[
     return call.builder.define([extents[label] for label in kept], call.dtype, body)
 
 
+def _squared_lengths(call: Call, x: Tensor) -> Element:
+    return Over(call, x.shape, -1).reduce("sum", lambda at: square(read(x, at)))
+
+
 @rule("cdist")
 def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> Tensor:
     width = a.shape[-1]
@@ -129,10 +133,7 @@ def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> 
     many = max(call.example(a.shape[-2]), call.example(b.shape[-2])) > 25
     if order == 2 and call.example(width) > 4 and (mode == 1 or (many and not mode)):
         # Eager takes this faster and less exact way under the same conditions.
-        lengths = [
-            Over(call, x.shape, -1).reduce("sum", lambda at, x=x: square(read(x, at)))
-            for x in (a, b)
-        ]  # type: ignore[misc]
+        lengths = _squared_lengths(call, a), _squared_lengths(call, b)
 
         def body(*at: Expr) -> Expr:
             both = build.add(

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._higher_order_ops.wrap import tag_activation_checkpoint
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from warpsmith.compiler.ir.nodes import Expr
 
 SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
-_SIZE_OPERATIONS = {
+_SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
     "mod": operator.mod, "maximum": torch.sym_max, "minimum": torch.sym_min,
     "cast": torch.sym_float, "div": operator.truediv, "pow": operator.pow, "sqrt": math.sqrt,
@@ -56,6 +58,23 @@ def replace_uses(node: fx.Node, value: Any) -> None:
 def needs_gradients(graph: fx.Graph) -> bool:
     computed = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
     return any(tensor.grad_fn is not None for node in computed for tensor in example_tensors(node))
+
+
+def restore_checkpoints(module: fx.GraphModule) -> None:
+    """Turn Dynamo's checkpoints back into eager's, for a graph that will run as it is.
+
+    They count on a later compiler to replay random numbers, so backward would draw new ones.
+    """
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.find_nodes(op="call_function", target=tag_activation_checkpoint):
+                node.target, node.kwargs = _checkpoint, {}
+            part.recompile()
+
+
+def _checkpoint(body: fx.GraphModule, *args: Any) -> Any:
+    contexts = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(body, *args, use_reentrant=False, context_fn=contexts)
 
 
 def is_whole_program(module: fx.GraphModule) -> bool:

@@ -62,7 +62,7 @@ def _arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dic
 def _written(func: Any, arguments: Mapping[str, Any]) -> list[Any]:
     if "batch_norm" in func.__name__ and arguments.get("training"):
         # Its schema does not admit to updating the running statistics.
-        return [arguments.get("running_mean"), arguments.get("running_var")]
+        return [v for name, v in arguments.items() if name.startswith("running") and v is not None]
     if func is torch.ops.aten.detach_.default and arguments["self"].constant is not None:
         return []  # the last step of `torch.tensor`
     parameters = func._schema.arguments
