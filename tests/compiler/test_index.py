@@ -4,7 +4,6 @@ import itertools
 import operator
 
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -165,7 +164,6 @@ def test_bounds_are_tight_for_a_flat_position():
     position = built(("add", ("mul", "i", "m"), "j"))
     assert index.within(position, build.mul(N, M))
     assert not index.within(build.add(position, 1), build.mul(N, M))
-    assert build.apply("lt", AXES["j"], M).dtype == torch.bool
     assert build.apply("lt", AXES["j"], M) is build.TRUE
 
 

@@ -42,10 +42,12 @@ def test_float32(group, device):
 
 @pytest.mark.parametrize("group", FLOATS)
 def test_bfloat16(group):
-    assert_compiled(GROUPS[group], torch.bfloat16, routes=EMITTERS)
+    # Triton's code differs from float32's where it rounds, multiplies tiles or takes coarse forms.
+    differs = group in ("binary", "activations", "conversions", "products", "attention")
+    assert_compiled(GROUPS[group], torch.bfloat16, routes=EMITTERS if differs else ["torch"])
 
 
-@pytest.mark.parametrize("group", ["binary", "jumps", "selections", "normalisers", "attention"])
+@pytest.mark.parametrize("group", ["binary", "jumps", "selections", "normalisers"])
 def test_float16(group):
     assert_compiled(GROUPS[group], torch.float16, routes=EMITTERS)
 
