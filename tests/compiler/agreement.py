@@ -113,3 +113,43 @@ def faults_of(function, calls, names, routes=ROUTES, narrowest=None, dynamic=Fal
                         faults.append(f"{route}: {name}: {why}")
         faults += [f"{route} fell back: {why}" for why in fallbacks(backend)]
     return faults, backend
+
+
+def layout(tensors):
+    """Strides, and which tensors are one object or share memory."""
+    addresses = [t.untyped_storage().data_ptr() for t in tensors]
+    identities = [id(t) for t in tensors]
+    return [
+        (
+            [stride for stride, size in zip(t.stride(), t.shape) if size > 1],
+            t.storage_offset(),
+            addresses.index(address),
+            identities.index(id(t)),
+        )
+        for t, address in zip(tensors, addresses)
+    ]
+
+
+def assert_like_eager(function, *inputs, fast=None, narrowest=None, **how):
+    """Values, layouts and the inputs afterwards. Returns the backend."""
+    backend = None
+    if fast is None:
+        fast, backend = compiled(function, **how)
+
+    def outcome(run, dtype=None):
+        own = [copied(x, dtype=dtype) for x in inputs]
+        return [t for t in pytree.tree_leaves([run(*own), own]) if isinstance(t, torch.Tensor)]
+
+    got, eager = outcome(fast), outcome(function)
+    truth = outcome(function, torch.float64) if narrowest else eager
+    assert_agree(got, eager, truth, narrowest)
+    assert layout(got) == layout(eager)
+    return backend
+
+
+def pair(device="cpu"):
+    return torch.randn(4, 6, device=device), torch.randn(4, 6, device=device)
+
+
+def attend(q, k, v):
+    return (q @ k.mT * 0.25).softmax(-1) @ v
