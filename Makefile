@@ -12,7 +12,7 @@ demo:
 
 test:
 	@$(SETUP) --extra test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 lint:
 	@$(SETUP) --extra lint

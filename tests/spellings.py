@@ -94,9 +94,7 @@ def entropy(q, k, v):
 
 def divergence(q, k, v):
     student, teacher = (q @ k.mT).float(), (v @ k.mT).float()
-    return F.kl_div(
-        (student / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="batchmean"
-    )
+    return F.kl_div((student / 2).log_softmax(-1), (teacher / 2).softmax(-1), reduction="batchmean")
 
 
 def standardised_scores(q, k, v):

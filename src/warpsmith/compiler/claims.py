@@ -14,7 +14,9 @@ from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage, part
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import Traits, traits_of
 
-LONG_ENOUGH = 1024  # a size that can change is planned for at least this, unless products sum over it
+LONG_ENOUGH = (
+    1024  # a size that can change is planned for at least this, unless products sum over it
+)
 
 
 @dataclass
@@ -35,11 +37,16 @@ class Claims:
         live = closure(definitions, required)
         ranks = {tensor: n for n, tensor in enumerate(definitions)}
         live_ranks = [ranks[d.tensor] for d in live]
-        deadlines = {t: at if at == math.inf else sum(r < at for r in live_ranks) - 1 for t, at in required.items()}
+        deadlines = {
+            t: at if at == math.inf else sum(r < at for r in live_ranks) - 1
+            for t, at in required.items()
+        }
         self.sizes = Sizes(self._planning_sizes())
         self.traits = traits_of(live, self.sizes)
         stages = partition(live, deadlines, self.sizes, graph.homes)
-        self.stored = {tensor for stage in stages for tensor in stage.stores if tensor in graph.homes}
+        self.stored = {
+            tensor for stage in stages for tensor in stage.stores if tensor in graph.homes
+        }
         self.declined: dict[Tensor, str] = {}
         self.claims = list(self._claims(stages))
 
@@ -47,7 +54,11 @@ class Claims:
         """The traced call may be a short one; regions must be drawn for the long ones too."""
         examples = dict(self.graph.symbols.examples)
         inputs = [tensor.shape for tensor in self.graph.inputs if len(tensor.shape) > 1]
-        widths = {shape[-1].value for shape in inputs if self.graph.builder.definitions and shape[-1].op == "size"}
+        widths = {
+            shape[-1].value
+            for shape in inputs
+            if self.graph.builder.definitions and shape[-1].op == "size"
+        }
         lengths = {shape[-2].value for shape in inputs if shape[-2].op == "size"}
         return {n: v if n in widths - lengths else max(v, LONG_ENOUGH) for n, v in examples.items()}
 
@@ -56,10 +67,17 @@ class Claims:
         graph = self.graph
         required: dict[Tensor, float] = {}
         for node, lowering in graph.lowerings.items():
-            outside = [u for u in node.users if u not in graph.lowerings or graph.lowerings[u].epoch != lowering.epoch]
+            outside = [
+                u
+                for u in node.users
+                if u not in graph.lowerings or graph.lowerings[u].epoch != lowering.epoch
+            ]
             if not outside:
                 continue
-            first = min(math.inf if user.op == "output" else graph.positions.get(user, 0) for user in outside)
+            first = min(
+                math.inf if user.op == "output" else graph.positions.get(user, 0)
+                for user in outside
+            )
             holder: fx.Node | None = node
             while holder in graph.lowerings and (base := graph.lowerings[holder].base):
                 # The view stays in the graph, so what it looks at must exist by then.
@@ -79,10 +97,17 @@ class Claims:
             # Stored definitions that are no node's result belong to whoever reads them.
             members = [stage]
             for member in members:
-                inner = (owners[t] for t in member.reads if t in owners and t not in self.stored and t not in member.inlined)
+                inner = (
+                    owners[t]
+                    for t in member.reads
+                    if t in owners and t not in self.stored and t not in member.inlined
+                )
                 members += [other for other in dict.fromkeys(inner) if other not in members]
             inlined = {tensor for member in members for tensor in member.inlined}
-            definitions = closure({t: d for t, d in graph.builder.definitions.items() if t in inlined}, outputs)
+            # A stage that lends a statistic may compute much else, which stays its own.
+            definitions = closure(
+                {t: d for t, d in graph.builder.definitions.items() if t in inlined}, outputs
+            )
             claimed, why = self._judge(definitions, outputs)
             if claimed:
                 yield Claim(outputs, definitions, members, why)
@@ -96,24 +121,38 @@ class Claims:
         if saved := max(_unstored_matrices(definitions, inside, traits), default=0):
             if not self.everything and any(self._vendor_attention(node) for node in nodes):
                 return False, "the vendor's own fused kernel is as fast"
-            shape = "an intermediate matrix" if self.graph.symbols.examples else f"a matrix of {saved:,} elements"
+            shape = (
+                "an intermediate matrix"
+                if self.graph.symbols.examples
+                else f"a matrix of {saved:,} elements"
+            )
             return True, f"reduces {shape} tile by tile without storing it"
         if not self.everything:
             return False, "no large intermediate to save: Inductor does as well"
         work = [d for d in definitions if not traits[d.tensor].view]
         products = [d for d in work if traits[d.tensor].product]
-        if len(products) == 1 and sum(traits[d.tensor].product is None for d in work) <= 1 and len(nodes) - sum(traits[t].view for t in inside if t in self.graph.homes) <= 1:
+        if (
+            len(products) == 1
+            and sum(traits[d.tensor].product is None for d in work) <= 1
+            and len(nodes) - sum(traits[t].view for t in inside if t in self.graph.homes) <= 1
+        ):
             return False, "a plain product: the vendor library's"
         return True, "fuses its operations into one pass over memory"
 
     def _vendor_attention(self, node: fx.Node) -> bool:
         unmasked = len(node.all_input_nodes) <= 3
         half = example(node).dtype.itemsize == 2
-        return "scaled_dot_product_attention" in self.graph.lowerings[node].operations and unmasked and half
+        return (
+            "scaled_dot_product_attention" in self.graph.lowerings[node].operations
+            and unmasked
+            and half
+        )
 
 
-def _unstored_matrices(definitions: list[Definition], inside: set[Tensor], traits: Mapping[Tensor, Traits]) -> Iterator[int]:
-    """The sizes of the matrices that are reduced as they are made, and that Inductor would store."""
+def _unstored_matrices(
+    definitions: list[Definition], inside: set[Tensor], traits: Mapping[Tensor, Traits]
+) -> Iterator[int]:
+    """The sizes of the matrices that are reduced as they are made, and that Inductor stores."""
     for definition in definitions:
         if definition.body.op != "reduce":
             continue
@@ -121,7 +160,18 @@ def _unstored_matrices(definitions: list[Definition], inside: set[Tensor], trait
             tensor = traits[load.value].base or load.value
             operand = traits[tensor]
             from_product = any(feeder in inside for feeder in operand.feeders)
-            if from_product and (operand.wide or operand.contraction <= SHORT_CONTRACTION or operand.normalised or traits[definition.tensor].count * 1024 <= operand.count):
-                yield operand.count
-            elif tensor in inside and operand.wide and operand.sources and (operand.reduces or traits[definition.tensor].product):
+            if (
+                from_product
+                and (
+                    operand.wide
+                    or operand.contraction <= SHORT_CONTRACTION
+                    or operand.normalised
+                    or traits[definition.tensor].count * 1024 <= operand.count
+                )
+            ) or (
+                tensor in inside
+                and operand.wide
+                and operand.sources
+                and (operand.reduces or traits[definition.tensor].product)
+            ):
                 yield operand.count

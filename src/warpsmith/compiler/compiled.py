@@ -27,10 +27,14 @@ class Compiled:
     `device` is needed only by a program with no inputs.
     """
 
-    def __init__(self, program: Program, options: Options | None = None, device: torch.device | None = None):
+    def __init__(
+        self, program: Program, options: Options | None = None, device: torch.device | None = None
+    ):
         check(program)
         # Names end up in generated code, so none of the user's is kept.
-        self.program = transform(program, {}, {t: f"in{n}" for n, t in enumerate(program.inputs)} | _inner_names(program))
+        self.program = transform(
+            program, {}, {t: f"in{n}" for n, t in enumerate(program.inputs)} | _inner_names(program)
+        )
         self.options = options or Options()
         self.device = device
         self.shaped = {
@@ -54,7 +58,11 @@ class Compiled:
             with torch.cuda.device(device):
                 return self(*args)
         setting = device, on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        key = setting, args[count:], *[(t.shape, t.stride(), t.data_ptr() & 15, t.device) for t in tensors]
+        key = (
+            setting,
+            args[count:],
+            *[(t.shape, t.stride(), t.data_ptr() & 15, t.device) for t in tensors],
+        )
         bound = self.bindings.get(key)
         if bound is None:
             with _planning, torch.no_grad():
@@ -74,19 +82,27 @@ class Compiled:
         values |= {name: args[n].shape[dim] for name, (n, dim) in self.shaped.items()}
         layouts = []
         for tensor, given in zip(inputs, args, strict=False):
-            values |= {stride_name(tensor, dim): stride for dim, stride in enumerate(given.stride())}
-            layouts.append(layout_of(given.shape, given.stride(), given.data_ptr(), given.element_size()))
+            values |= {
+                stride_name(tensor, dim): stride for dim, stride in enumerate(given.stride())
+            }
+            layouts.append(
+                layout_of(given.shape, given.stride(), given.data_ptr(), given.element_size())
+            )
         return values, tuple(layouts)
 
     def _bind(self, args: Sequence[Any], device: torch.device, tf32: bool) -> Bound:
         tensors = args[: len(self.program.inputs)]
         if other := next((t.device for t in tensors if t.device != device), None):
-            raise InputError(f"the inputs are on different devices, {device} and {other}: move them to one")
+            raise InputError(
+                f"the inputs are on different devices, {device} and {other}: move them to one"
+            )
         values, layouts = self.describe(args)
         for setting, plan in self.plans:
             if setting == (device, tf32) and plan.serves(values, layouts, self.names):
                 return plan.bind(values, device)
-        plan = make_plan(self.program, values, layouts, describe(device), self.options, tensors, tf32)
+        plan = make_plan(
+            self.program, values, layouts, describe(device), self.options, tensors, tf32
+        )
         self.plans.append(((device, tf32), plan))
         return plan.bind(values, device)
 

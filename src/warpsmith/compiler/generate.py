@@ -14,7 +14,13 @@ from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.space import Candidates, Schedule, gpu_blocks, gpu_candidates, torch_blocks
+from warpsmith.compiler.schedule.space import (
+    Candidates,
+    Schedule,
+    gpu_blocks,
+    gpu_candidates,
+    torch_blocks,
+)
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
 from warpsmith.compiler.steps import Step
@@ -39,20 +45,24 @@ class Generator:
     def _scratch(self, wish: str) -> str:
         return f"{wish}.{next(self.numbers)}"
 
-    def torch_steps(self, fused: Fused, role: str = "", budget: int | None = None, shape: Shape = Shape()) -> list[Step]:
-        lowered = lower(TorchTiling(fused, self.sizes, shape), self._scratch)
-        scores = max((self.sizes.count(dot.axes) for dot in find(lowered.kernel.exprs(), "dot")), default=0)
-        if lowered.kernel.summarises and scores < SMALL_SCORES and budget is None:
+    def torch_steps(self, fused: Fused, role: str = "") -> list[Step]:
+        lowered = lower(TorchTiling(fused, self.sizes, Shape()), self._scratch)
+        scores = max(
+            (self.sizes.count(dot.axes) for dot in find(lowered.kernel.exprs(), "dot")), default=0
+        )
+        if lowered.kernel.summarises and scores < SMALL_SCORES:
             lowered = lower(TorchTiling(fused, self.sizes, Shape(skip=False)), self._scratch)
         kernel = lowered.kernel
         source = _named(emit_torch(kernel, self.sizes, _UNNAMED), kernel, role)
-        blocks = torch_blocks(kernel, self.sizes, budget or (GPU_TILE if self.device.is_gpu else CPU_TILE))
+        blocks = torch_blocks(kernel, self.sizes, GPU_TILE if self.device.is_gpu else CPU_TILE)
         return _around(lowered, Step(kernel, source, blocks, _why(kernel, role)), self.torch_steps)
 
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
         if (fused, shape) not in self.lowerings:
             try:
-                self.lowerings[fused, shape] = lower(GpuTiling(fused, self.sizes, shape), self._scratch)
+                self.lowerings[fused, shape] = lower(
+                    GpuTiling(fused, self.sizes, shape), self._scratch
+                )
             except Unsupported as why:
                 self.lowerings[fused, shape] = why
         found = self.lowerings[fused, shape]
@@ -64,7 +74,9 @@ class Generator:
         def lowered(shape: Shape) -> Kernel | None:
             try:
                 if shape.splits == 1 or may_split:
-                    return self._lowered(fused, dataclasses.replace(shape, splits=min(shape.splits, 2))).kernel
+                    return self._lowered(
+                        fused, dataclasses.replace(shape, splits=min(shape.splits, 2))
+                    ).kernel
             except Unsupported:
                 if shape == Shape():
                     raise
@@ -75,7 +87,14 @@ class Generator:
     def key(self, fused: Fused) -> str:
         """Names a kernel and its size class, whatever program it came from."""
         kernel = self._lowered(fused, Shape()).kernel
-        source = emit_triton(dataclasses.replace(kernel, sources=()), self.sizes, _UNNAMED, self.device, False, self.tf32)
+        source = emit_triton(
+            dataclasses.replace(kernel, sources=()),
+            self.sizes,
+            _UNNAMED,
+            self.device,
+            False,
+            self.tf32,
+        )
         classes = [(self.sizes(axis) - 1).bit_length() for axis in kernel.tiles]
         kinds = [(tensor.dtype, tensor in self.sizes.unaligned) for tensor in kernel.tensors()]
         return cache.digest(source.text, str(classes), str(kinds), self.device.name)
@@ -83,16 +102,28 @@ class Generator:
     def triton_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
         lowered = self._lowered(fused, schedule.shape)
         kernel = lowered.kernel
-        source = emit_triton(kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32)
+        source = emit_triton(
+            kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32
+        )
         options = {"num_warps": schedule.warps, "num_stages": schedule.stages}
-        step = Step(kernel, _named(source, kernel, role), gpu_blocks(kernel, schedule, self.sizes), _why(kernel, role), options)
+        step = Step(
+            kernel,
+            _named(source, kernel, role),
+            gpu_blocks(kernel, schedule, self.sizes),
+            _why(kernel, role),
+            options,
+        )
         if not self.interpreted:
             from warpsmith.compiler.emit.triton_runtime import Binaries
 
-            step.binaries = Binaries(source, step.blocks, self.sizes.unaligned, options, self.device, self.index)
+            step.binaries = Binaries(
+                source, step.blocks, self.sizes.unaligned, options, self.device, self.index
+            )
 
         def helper(part: Fused, role: str) -> list[Step]:
-            return self.triton_steps(part, self.candidates(part, may_split=False).promising[0], role)
+            return self.triton_steps(
+                part, self.candidates(part, may_split=False).promising[0], role
+            )
 
         return _around(lowered, step, helper)
 
@@ -117,6 +148,12 @@ def _named(source: Source, kernel: Kernel, role: str) -> Source:
 
 def _why(kernel: Kernel, role: str) -> str:
     if role:
-        return {"summary": "finds what the next kernel may skip", "merge": "merges the pieces of a split fold"}[role]
-    plain = {"map": "elementwise operations fused", "reduce": "reductions fused with their neighbours"}
+        return {
+            "summary": "finds what the next kernel may skip",
+            "merge": "merges the pieces of a split fold",
+        }[role]
+    plain = {
+        "map": "elementwise operations fused",
+        "reduce": "reductions fused with their neighbours",
+    }
     return ", ".join(kernel.features) or plain.get(_kind(kernel), "")

@@ -9,7 +9,7 @@ import torch
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.compiled import Compiled, Options
 from warpsmith.compiler.frontend.math_eager import Reference
-from warpsmith.compiler.frontend.math_lower import Lowered, kind, lower
+from warpsmith.compiler.frontend.math_lower import FLOATS, Lowered, kind, lower
 from warpsmith.compiler.frontend.math_ranges import measure, parse
 from warpsmith.compiler.frontend.math_text import decode
 from warpsmith.compiler.ir.program import Program
@@ -87,6 +87,9 @@ class Kernel:
         lengths = measure(self.formula, arguments)
         device = _device(arguments)
         kinds, numbers = [], {}
+        # One float64 input would take a kernel off the GPU's fast path.
+        wide = any(getattr(x, "dtype", None) == torch.float64 for x in arguments.values())
+        width = "double" if wide or device is None or device.type == "cpu" else "float"
         for name in self.inputs:
             value = arguments[name]
             # A float is a constant of the program until it is seen to change.
@@ -94,8 +97,8 @@ class Kernel:
                 value
             ):
                 self._floats[name] = None
-                numbers[name] = torch.tensor(value, dtype=torch.float64, device=device)
-            kinds.append("float" if name in numbers else kind(value))
+                numbers[name] = torch.tensor(value, dtype=FLOATS[width], device=device)
+            kinds.append(width if name in numbers else kind(value))
         lowered = lower(self.formula, kinds)
         sizes = lowered.sizes(lengths, arguments)
         names = tuple(tensor.name for tensor in lowered.program.inputs)

@@ -31,20 +31,33 @@ class Listing:
 
 def list_program(program: Program, tensors: Sequence[Any], target: Device) -> Listing:
     """`tensors` give shapes and strides only; meta tensors will do."""
-    return _listing("kernel", Compiled(program), tensors, target)
+    return _listing("kernel", Compiled(program), tensors, target, range(len(program.inputs)))
 
 
-def list_model(model: Any, inputs: Sequence[Any] | Mapping[str, Any], target: Device) -> list[Listing]:
-    """One listing for each distinct region, in running order. The model is traced, not run,
-    except for the parts before a graph break."""
+def list_model(
+    model: Any, inputs: Sequence[Any] | Mapping[str, Any], target: Device
+) -> list[Listing]:
+    """One listing for each distinct region, in running order.
+
+    The model is traced, not run, except for the parts before a graph break. Each `run` takes the
+    model's own arguments first, in their order, then weights and results of other regions.
+    """
     listings: dict[str, Listing] = {}
+    given = list(inputs.values() if isinstance(inputs, Mapping) else inputs)
 
     def plan_regions(module: torch.fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        nodes = module.graph.find_nodes(op="placeholder")
+        pairs = zip(nodes, arguments, strict=True)
+        places = {node.name: n for node, x in pairs for n, y in enumerate(given) if x is y}
         backend = Backend(Options(rest="aten"))
         compiled = backend(module, arguments)
         for region in backend.regions:
             if region.name not in listings:
-                listings[region.name] = _listing(region.name, region.compiled, region.examples, target)
+                ranks = [places.get(origin, len(given)) for origin in region.origins]
+                order = sorted(range(len(ranks)), key=ranks.__getitem__)
+                listings[region.name] = _listing(
+                    region.name, region.compiled, region.examples, target, order
+                )
         return _stop if is_whole_program(module) else compiled
 
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
@@ -61,17 +74,25 @@ def _stop(*_: object) -> None:
     raise _Traced
 
 
-def _listing(name: str, compiled: Compiled, args: Sequence[Any], target: Device) -> Listing:
+def _listing(
+    name: str, compiled: Compiled, args: Sequence[Any], target: Device, order: Sequence[int]
+) -> Listing:
     values, layouts = compiled.describe(args)
     plan = make_plan(compiled.program, values, layouts, target, Options(tune_seconds=0))
     with deep_recursion():
-        module = standalone(plan.steps, plan.program, plan.sizes, compiled.shaped, compiled.extra_sizes, plan.fixed)
+        parameters = [*(plan.program.inputs[n].name for n in order), *compiled.extra_sizes]
+        module = standalone(
+            plan.steps, plan.program, plan.sizes, compiled.shaped, parameters, plan.fixed
+        )
         derivations = [text for step in plan.steps for text in step.kernel.derivations]
         stages = (
             show_program(plan.program),
             "\n\n".join(map(str, plan.fused)),
-            "\n\n".join(dict.fromkeys(derivations)) or "No reduction here depends on another over a loop.",
+            "\n\n".join(dict.fromkeys(derivations))
+            or "No reduction here depends on another over a loop.",
             "\n\n".join(f"{step.source.name}: {step.why}\n{step.kernel}" for step in plan.steps),
             module,
         )
-    return Listing(name, [step.info() for step in plan.steps], module, dict(zip(STAGES, stages, strict=True)))
+    return Listing(
+        name, [step.info() for step in plan.steps], module, dict(zip(STAGES, stages, strict=True))
+    )

@@ -23,14 +23,20 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, allowed in (("rest", ("inductor", "aten")), ("emitter", ("triton", "torch"))):
-            if getattr(self, name) not in (None, *allowed):
-                raise InputError(f"option {name}={getattr(self, name)!r} is unknown: use {allowed[0]!r} or {allowed[1]!r}")
+            if (value := getattr(self, name)) not in (None, *allowed):
+                raise InputError(
+                    f"option {name}={value!r} is unknown: use {allowed[0]!r} or {allowed[1]!r}"
+                )
         if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds <= math.inf:
-            raise InputError(f"option tune_seconds={self.tune_seconds!r} must be a number, 0 or more")
+            raise InputError(
+                f"option tune_seconds={self.tune_seconds!r} must be a number, 0 or more"
+            )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
         names = [field.name for field in dataclasses.fields(cls)]
         if unknown := [name for name in given if name not in names]:
-            raise InputError(f"warpsmith has no option {unknown[0]!r}: its options are {', '.join(names)}")
+            raise InputError(
+                f"warpsmith has no option {unknown[0]!r}: its options are {', '.join(names)}"
+            )
         return cls(**given)

@@ -36,12 +36,18 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     choices: dict[str, Any] = field(default_factory=dict)
 
-    def serves(self, values: Mapping[str, int], layouts: tuple[Layout, ...], names: Sequence[str]) -> bool:
-        if layouts != self.layouts or any(values[name] != value for name, value in self.fixed.items()):
+    def serves(
+        self, values: Mapping[str, int], layouts: tuple[Layout, ...], names: Sequence[str]
+    ) -> bool:
+        if layouts != self.layouts or any(
+            values[name] != value for name, value in self.fixed.items()
+        ):
             return False
         for name in names:
             example, value = self.sizes.values[name], values[name]
-            if name not in self.fixed and not (1 < value < 2**31 and example / REACH <= value <= example * REACH):
+            if name not in self.fixed and not (
+                1 < value < 2**31 and example / REACH <= value <= example * REACH
+            ):
                 return False
         return all(build.host_value(guard, values) for guard in self.sizes.guards)
 
@@ -74,7 +80,9 @@ def make_plan(
     fixed = {name: values[name] for name in program.sizes() if not 1 < values[name] < 2**31}
     with deep_recursion():
         while True:
-            special = transform(program, {build.size(name): build.const(n) for name, n in fixed.items()})
+            special = transform(
+                program, {build.size(name): build.const(n) for name, n in fixed.items()}
+            )
             plan = Plan(special, Sizes(values), layouts, fixed)
             try:
                 _fuse(plan)
@@ -99,11 +107,15 @@ def _fuse(plan: Plan) -> None:
             plan.fused.append(fuse(stage, definitions, sizes))
 
 
-def _schedule(plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool) -> None:
+def _schedule(
+    plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool
+) -> None:
     emitter = options.emitter or ("triton" if device.is_gpu else "torch")
     interpreted = emitter == "triton" and not device.is_gpu
     index = torch.cuda.current_device() if device.is_gpu and tensors is not None else None
-    generator = Generator(plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted, index)
+    generator = Generator(
+        plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted, index
+    )
     known: dict[Tensor, torch.Tensor] | None = None
     if tensors and device.is_gpu and emitter == "triton":
         known = dict(zip(plan.program.inputs, tensors, strict=True))

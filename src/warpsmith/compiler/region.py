@@ -54,6 +54,7 @@ class Region:
         self.name = self.__name__ = f"region_{cache.digest(key, reference.code)[:12]}"
         self.reference, self.why = reference, why
         self.examples: list[Any] = []  # meta tensors and integers like those that were traced
+        self.origins: list[str] = []  # the names of the nodes that supply its tensors
         self.sources = list(dict.fromkeys(d.source for d in program.definitions if d.source))
 
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:

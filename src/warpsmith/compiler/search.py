@@ -30,7 +30,9 @@ SMALL_BYTES = 2**20  # a kernel that touches less than this is bound by its laun
 class Search:
     """`tensors` holds what the stages so far have read and written; without it nothing is run."""
 
-    def __init__(self, generator: Generator, options: Options, tensors: dict[Tensor, torch.Tensor] | None):
+    def __init__(
+        self, generator: Generator, options: Options, tensors: dict[Tensor, torch.Tensor] | None
+    ):
         self.generator, self.options, self.tensors = generator, options, tensors
         self.choices: dict[str, Any] = {}
 
@@ -45,7 +47,9 @@ class Search:
         if steps := self._replay(fused, key, cache.read("schedules", entry)):
             return steps
         with cache.lock("schedules", entry):
-            steps = self._replay(fused, key, cache.read("schedules", entry)) or self._tune(fused, key)
+            steps = self._replay(fused, key, cache.read("schedules", entry)) or self._tune(
+                fused, key
+            )
             cache.write("schedules", entry, self.choices[key])
         return steps
 
@@ -103,14 +107,21 @@ class Search:
         candidates = self.generator.candidates(fused)
         plans = {s: steps for s in candidates.promising if (steps := self._try(fused, s))}
         sizes = self.generator.sizes
-        touched = [t for steps in list(plans.values())[:1] for step in steps for t in step.kernel.tensors()]
-        if len(plans) < 2 or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES:
+        touched = [
+            t for steps in list(plans.values())[:1] for step in steps for t in step.kernel.tensors()
+        ]
+        if (
+            len(plans) < 2
+            or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES
+        ):
             return self._first(fused, key, candidates)
         ready = self._compile_all(plans)
         if not ready:
             return self._first(fused, key, candidates)
         inputs, values = list(self.tensors), list(self.tensors.values())
-        runs = {str(n): Bound(plans[s], inputs, (), sizes, self._device()) for n, s in enumerate(ready)}
+        runs = {
+            str(n): Bound(plans[s], inputs, (), sizes, self._device()) for n, s in enumerate(ready)
+        }
         times = time_interleaved(
             {name: lambda run=run: run(values) for name, run in runs.items()},  # type: ignore[misc]
             self._device(),
@@ -130,7 +141,10 @@ class Search:
         deadline = time.monotonic() + self.options.tune_seconds
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with concurrent.futures.ThreadPoolExecutor(cores) as pool:
-            jobs = {s: [pool.submit(self._compile, [step]) for step in steps] for s, steps in plans.items()}
+            jobs = {
+                s: [pool.submit(self._compile, [step]) for step in steps]
+                for s, steps in plans.items()
+            }
             for group in jobs.values():
                 for job in group:
                     with contextlib.suppress(Exception):

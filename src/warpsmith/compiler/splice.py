@@ -16,7 +16,7 @@ from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.frontend.tracing import is_plain
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
-from warpsmith.compiler.ir.program import Program, closure, transform
+from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.region import Region
 
@@ -122,8 +122,7 @@ def _badly_placed(tensor: Tensor, node: fx.Node, claim: Claim, claims: Claims) -
 def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options) -> _Call:
     homes = [graph.homes[tensor] for tensor in claim.outputs]
     epoch = graph.lowerings[homes[0]].epoch
-    # A stage that lends a statistic to this claim may compute much else, which stays its own.
-    definitions = closure({d.tensor: d for d in claim.definitions}, claim.outputs)
+    definitions = claim.definitions
     inside = {definition.tensor for definition in definitions}
     nodes, boundary = _replaced(graph, claims, homes, inside)
     inputs = {node: graph.tensor_of(node, epoch) for node in boundary if is_plain(example(node))}
@@ -146,6 +145,7 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
         {tensor: f"t{n}" for n, tensor in enumerate(tensors)},
     )
     region = Region(program, reference, claim.why, example(homes[0]).device, options)
+    region.origins = [node.name for node in inputs]
     region.examples = [
         *(_like(example(node)) for node in inputs),
         *map(graph.symbols.examples.get, extra),

@@ -45,20 +45,28 @@ class Step:
         return "triton" if self.options else "torch"
 
     def info(self) -> KernelInfo:
-        settings = {name: self.blocks[axis] for name, axis in self.source.blocks.items()} | self.options
+        settings = {
+            name: self.blocks[axis] for name, axis in self.source.blocks.items()
+        } | self.options
         schedule = ", ".join(f"{name}={value}" for name, value in settings.items())
-        return KernelInfo(self.source.name, self.emitter, self.why, schedule, self.fallback, self.source.text)
+        return KernelInfo(
+            self.source.name, self.emitter, self.why, schedule, self.fallback, self.source.text
+        )
 
     def scalars(self, values: Mapping[str, int]) -> list[float]:
         found = ((host_value(expr, values), expr) for expr in self.source.scalars.values())
-        return [float(value) if expr.dtype.is_floating_point else int(value) for value, expr in found]
+        return [
+            float(value) if expr.dtype.is_floating_point else int(value) for value, expr in found
+        ]
 
     def bind(self, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Launch:
         source = self.source
         fetchers = [self._fetcher(tensor, values, slots) for tensor in source.tensors.values()]
         scalars = self.scalars(values)
         rest = [*scalars, *(self.blocks[axis] for axis in source.blocks.values())]
-        count = math.prod(-(-host_value(a.extent, values) // self.blocks.get(a, 1)) for a in self.kernel.grid)
+        count = math.prod(
+            -(-host_value(a.extent, values) // self.blocks.get(a, 1)) for a in self.kernel.grid
+        )
         if self.emitter == "torch":
             function = getattr(load_module(source.text), source.name)
 
@@ -76,7 +84,9 @@ class Step:
             call = self.binaries.get(scalars)[(count, 1, 1)]
         return lambda buffers: call(*[fetch(buffers) for fetch in fetchers], *rest)
 
-    def _fetcher(self, tensor: Tensor | Window, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Callable[[Buffers], Any]:
+    def _fetcher(
+        self, tensor: Tensor | Window, values: Mapping[str, int], slots: Mapping[Tensor, int]
+    ) -> Callable[[Buffers], Any]:
         if isinstance(tensor, Tensor):
             slot = slots[tensor]
             return lambda buffers: buffers[slot]
@@ -122,14 +132,23 @@ class Bound:
         self.results = [slots[tensor] for tensor in outputs]
         last_use = {tensor: step for step in steps for tensor in step.kernel.tensors()}
 
-        def allocations(tensors: Sequence[Tensor]) -> list[tuple[int, list[int], list[int], torch.dtype]]:
-            return [(slots[t], [*map(sizes, t.shape)], [*map(sizes, sizes.strides_of(t))], t.dtype) for t in tensors]
+        def allocations(
+            tensors: Sequence[Tensor],
+        ) -> list[tuple[int, list[int], list[int], torch.dtype]]:
+            return [
+                (slots[t], [*map(sizes, t.shape)], [*map(sizes, sizes.strides_of(t))], t.dtype)
+                for t in tensors
+            ]
 
-        self.empties = allocations([tensor for tensor in slots if tensor not in (*inputs, *written)])
+        self.empties = allocations(
+            [tensor for tensor in slots if tensor not in (*inputs, *written)]
+        )
         self.actions = [
             (
                 allocations(step.kernel.written()),
-                step.bind(sizes.values, slots) if any(sizes.count(t.shape) for t in step.kernel.written()) else None,
+                step.bind(sizes.values, slots)
+                if any(sizes.count(t.shape) for t in step.kernel.written())
+                else None,
                 [slots[t] for t, last in last_use.items() if last is step and t not in outputs],
             )
             for step in steps

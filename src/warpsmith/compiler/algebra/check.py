@@ -9,7 +9,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import Fold, State, previous
 from warpsmith.compiler.ir.evaluate import REDUCERS, elementwise
 from warpsmith.compiler.ir.nodes import Expr, postorder
-from warpsmith.compiler.ir.ops import COMBINE, OPS, meaning
+from warpsmith.compiler.ir.ops import COMBINE, DIVISIONS, OPS, meaning
 
 Values = dict[Expr, torch.Tensor]
 LENGTH = 12
@@ -33,7 +33,7 @@ def sample(root: Expr, known: Values, leaf: Callable[[Expr], torch.Tensor]) -> t
             values[expr] = leaf(expr)
         else:
             args = [values[arg] for arg in expr.args]
-            if expr.op in ("floordiv", "mod", "truncdiv", "fmod"):
+            if expr.op in DIVISIONS:
                 args[1] = torch.where(args[1] == 0, 1, args[1])
             values[expr] = args[0] if expr.op == "round" else elementwise(expr, args)
     return values[root]
@@ -58,7 +58,9 @@ class _Trial:
             if expr.dtype.is_floating_point:
                 self.leaves[expr] = 0.25 + draw * 2
             else:
-                self.leaves[expr] = draw > 0.3 if expr.dtype == torch.bool else (draw * 4 + 5).to(expr.dtype)
+                self.leaves[expr] = (
+                    draw > 0.3 if expr.dtype == torch.bool else (draw * 4 + 5).to(expr.dtype)
+                )
         return self.leaves[expr]
 
     def _reduce(self, kind: str, term: Expr, known: Values, piece: slice) -> torch.Tensor:

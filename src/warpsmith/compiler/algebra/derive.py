@@ -32,7 +32,9 @@ MOST_DEGREE = 4
 Powers = tuple[int, ...]
 
 
-def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int], deferred: bool = False) -> Fold:
+def derive(
+    reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int], deferred: bool = False
+) -> Fold:
     """Fold as many of `reductions` as one pass allows; the first always fits.
 
     They come in dependency order and all run over the extent of `axis`. Other reductions that
@@ -41,13 +43,17 @@ def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int], defer
     """
     fold = Fold(axis)
     for reduction in reductions:
-        waits = [r for r in find(reduction.args, "reduce") if r in reductions and r not in fold.results]
+        waits = [
+            r for r in find(reduction.args, "reduce") if r in reductions and r not in fold.results
+        ]
         if waits:
             continue
         trial = Fold(axis, list(fold.states), dict(fold.results), list(fold.reasons))
         try:
             _Deriver(trial, numbers, deferred).add(reduction)
-            if not all(state.is_plain for state in trial.states) or len(trial.reasons) > len(fold.reasons):
+            if not all(state.is_plain for state in trial.states) or len(trial.reasons) > len(
+                fold.reasons
+            ):
                 check_fold(trial)
         except Unsupported as why:
             if not fold.results:
@@ -59,7 +65,7 @@ def derive(reductions: Sequence[Expr], axis: Expr, numbers: Iterator[int], defer
 
 
 def arg_term(value: Expr, best: Expr, axis: Expr, narrow: bool) -> Expr:
-    """The position where `value` is the best (NaN wins, as in PyTorch), else the largest integer."""
+    """The position if `value` is the best (NaN wins, as in PyTorch), else the largest integer."""
     position = build.cast(axis, torch.int32 if narrow else INDEX)
     return build.where(_ties(value, best), position, torch.iinfo(position.dtype).max)
 
@@ -87,17 +93,23 @@ class _Deriver:
         kind, operands = reduction.value
         term = self.fold.term_of(reduction)
         later = [r for r in find([term], "reduce") if self.deferred and r.axes <= reduction.axes]
-        expander = Expander(self.axis, {*later, *(state.var for state in self.fold.states)}, term, operands)
+        expander = Expander(
+            self.axis, {*later, *(state.var for state in self.fold.states)}, term, operands
+        )
         if term not in expander.dependent:
             result = self._independent(kind, term, operands)
         elif kind == "sum" and term.dtype.is_floating_point:
             products = expander.expand(term)
-            result = build.total((self._product(p, term.dtype, operands) for p in products), term.dtype)
+            result = build.total(
+                (self._product(p, term.dtype, operands) for p in products), term.dtype
+            )
         else:
             raise Unsupported("it depends on an earlier result, and only sums can be repaired")
         self.fold.results[reduction] = result
 
-    def _state(self, kind: str, term: Expr, operands: torch.dtype | None = None, name: str = "") -> Expr:
+    def _state(
+        self, kind: str, term: Expr, operands: torch.dtype | None = None, name: str = ""
+    ) -> Expr:
         """The variable that accumulates a term; new states start out with no repair."""
         for state in self.fold.states:
             if state.kind == kind and state.term is term:
@@ -129,8 +141,12 @@ class _Deriver:
         best = self._state(kind.removeprefix("arg"), term)
         positions = arg_term(term, best, self.axis, short_axis(self.axis))
         place = self._state("min", positions, name="place")
-        self._repair(place, build.where(_ties(previous(best), best), previous(place), positions.args[2]))
-        self._say(f"{place.value} is the first position of {best.value}, forgotten when that improves.")
+        self._repair(
+            place, build.where(_ties(previous(best), best), previous(place), positions.args[2])
+        )
+        self._say(
+            f"{place.value} is the first position of {best.value}, forgotten when that improves."
+        )
         return build.cast(place, INDEX)
 
     def _product(self, product: Product, dtype: torch.dtype, operands: torch.dtype | None) -> Expr:
@@ -140,23 +156,38 @@ class _Deriver:
         weight = step = last = build.const(1, dtype)
         for gap in product.exponents:
             inside, moved, finish = self._exponential(gap)
-            weight, step, last = build.mul(weight, inside), build.mul(step, moved), build.mul(last, finish)
+            weight, step, last = (
+                build.mul(weight, inside),
+                build.mul(step, moved),
+                build.mul(last, finish),
+            )
         last = build.product([last, *product.outer], dtype)
         for divisor in product.divisors:
             last = build.div(last, divisor)
         degrees = Counter(product.centred)
-        references = [self._estimate(gap) for gap in degrees]
-        moments = self._moments(weight, product.data, degrees, references, operands)
+        estimates = {
+            result: self._estimate(result) for factor in degrees for result in factor.results
+        }
+        centred = [build.where(x.mask, build.replace([x.expr], estimates)[0], 0) for x in degrees]
+        moments = self._moments(
+            weight, product.data, [*zip(centred, degrees.values(), strict=True)], operands
+        )
+        references = [build.replace(factor.offsets, estimates) for factor in degrees]
         if product.exponents or degrees:
             before = {powers: previous(var) for powers, var in moments.items()}
-            moves = [build.sub(self._before(reference), reference) for reference in references]
+            moves = [_move([*map(self._before, offsets)], offsets, dtype) for offsets in references]
             for powers, var in moments.items():
                 self._repair(var, _shift(before, powers, step, moves))
         top = tuple(degrees.values())
-        moves = [gap.at(reference) for gap, reference in zip(degrees, references, strict=True)]
+        moves = [
+            _move(offsets, x.offsets, dtype) for x, offsets in zip(degrees, references, strict=True)
+        ]
         result = _shift(moments, top, last, moves)
         if product.outer or product.divisors:
-            self._say(f"Factors that do not vary along the axis leave the loop and scale {moments[top].value} once.")
+            self._say(
+                "Factors that do not vary along the axis leave the loop and scale "
+                f"{moments[top].value} once."
+            )
         if product.masks:
             # Where the mask hides everything the factors were never applied, and may be NaN.
             reached = self._state("max", build.every(product.masks), name="reached")
@@ -195,10 +226,9 @@ class _Deriver:
             build.apply("exp", build.mul(distance, gap.scale)),
         )
 
-    def _estimate(self, gap: Gap) -> Expr:
-        """What the offsets would be if the rest of the axis resembled the part seen so far."""
-        dtype = gap.data.dtype
-        offset = build.total(gap.offsets, dtype)
+    def _estimate(self, offset: Expr) -> Expr:
+        """What a result would be if the rest of the axis resembled the part seen so far."""
+        dtype = offset.dtype
         if self.deferred and find([offset], "reduce"):
             raise Unsupported("it is centred on a result that comes later")
         used = set(find([offset], "var"))
@@ -217,23 +247,26 @@ class _Deriver:
         self,
         weight: Expr,
         data: Sequence[Expr],
-        degrees: Counter[Gap],
-        references: Sequence[Expr],
+        degrees: Sequence[tuple[Expr, int]],
         operands: torch.dtype | None,
     ) -> dict[Powers, Expr]:
-        differences = [
-            build.where(gap.mask, build.sub(gap.data, reference), 0)
-            for gap, reference in zip(degrees, references, strict=True)
-        ]
         moments = {}
-        for powers in itertools.product(*(range(degree + 1) for degree in degrees.values())):
-            factors = [d for d, power in zip(differences, powers, strict=True) for _ in range(power)]
+        for powers in itertools.product(*(range(degree + 1) for _, degree in degrees)):
+            factors = [
+                d for (d, _), power in zip(degrees, powers, strict=True) for _ in range(power)
+            ]
             term = build.product([weight, *factors, *data], weight.dtype)
             moments[powers] = self._state("sum", term, operands)
         return moments
 
 
-def _shift(moments: dict[Powers, Expr], powers: Powers, factor: Expr, moves: Sequence[Expr]) -> Expr:
+def _move(old: Sequence[Expr], new: Sequence[Expr], dtype: torch.dtype) -> Expr:
+    return build.total((build.sub(a, b) for a, b in zip(old, new, strict=True)), dtype)
+
+
+def _shift(
+    moments: dict[Powers, Expr], powers: Powers, factor: Expr, moves: Sequence[Expr]
+) -> Expr:
     """One moment about references that have moved by `-moves`, times `factor`."""
     parts = []
     for lower in itertools.product(*(range(power, -1, -1) for power in powers)):

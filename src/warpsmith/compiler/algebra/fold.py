@@ -81,7 +81,11 @@ class Fold:
         formulas = []
         for state in self.states:
             piece, carried = f"{state.kind}[{name}]({show(state.term)})", show(state.carried)
-            step = f"{carried} + {piece}" if state.kind == "sum" else f"{state.kind}({carried}, {piece})"
+            step = (
+                f"{carried} + {piece}"
+                if state.kind == "sum"
+                else f"{state.kind}({carried}, {piece})"
+            )
             formulas += [*show.take(), f"{show(state.var)} = {step}"]
         finish = []
         for number, result in enumerate(self.results.values(), 1):

@@ -92,11 +92,17 @@ class _Prover:
             return _around_zero(build.mul(self.range(last).magnitude, count))
         if op == "cast":
             return self._converted(first, expr)
-        if op in ("add", "maximum", "minimum", "round") or (op in ("mul", "div") and is_positive(last)):
+        if op in ("add", "maximum", "minimum", "round") or (
+            op in ("mul", "div") and is_positive(last)
+        ):
             bounds = [(self._number if op == "minimum" else self.range)(arg) for arg in expr.args]
             low, high = (build.rebuild(expr, ends) for ends in zip(*bounds, strict=True))
             symmetric = all(b.low is build.apply("neg", b.high) or b.low is b.high for b in bounds)
-            return _around_zero(high) if symmetric and op in ("mul", "div", "round") else Range(low, high)
+            return (
+                _around_zero(high)
+                if symmetric and op in ("mul", "div", "round")
+                else Range(low, high)
+            )
         if op == "sub":
             a, b = self.range(first), self._number(last)
             return Range(build.sub(a.low, b.high), build.sub(a.high, b.low))

@@ -17,7 +17,11 @@ def is_positive(expr: Expr) -> bool:
     if index.is_index(expr):
         return index.less(build.ZERO, expr) is True
     if expr.op == "pow":
-        return is_positive(expr.args[0]) and expr.args[1].op == "const" and abs(expr.args[1].value) <= 2
+        return (
+            is_positive(expr.args[0])
+            and expr.args[1].op == "const"
+            and abs(expr.args[1].value) <= 2
+        )
     return expr.op in ("mul", "div", "add", "sqrt", "rsqrt", "cast") and (
         expr.dtype.is_floating_point and all(is_positive(arg) for arg in expr.args)
     )

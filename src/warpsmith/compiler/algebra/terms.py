@@ -22,12 +22,11 @@ MOST_PRODUCTS = 8
 
 @dataclass(frozen=True)
 class Gap:
-    """`(data - offsets[0] - offsets[1] ...) * scale` where `mask` holds."""
+    """`(data - offsets[0] - offsets[1] ...) * scale`, the argument of an exponential."""
 
     data: Expr
     offsets: tuple[Expr, ...]
     scale: Expr
-    mask: Expr = build.TRUE
 
     def at(self, value: Expr) -> Expr:
         """The gap with `value` for the data. The order keeps large offsets cancelling exactly."""
@@ -37,12 +36,26 @@ class Gap:
 
 
 @dataclass(frozen=True)
+class Difference:
+    """A factor that is data less `offsets`, and zero outside `mask`.
+
+    It keeps the user's `expr`, whose order of operations may be what makes it accurate.
+    `results` are the parts of it that come from earlier results.
+    """
+
+    expr: Expr
+    offsets: tuple[Expr, ...]
+    results: tuple[Expr, ...]
+    mask: Expr = build.TRUE
+
+
+@dataclass(frozen=True)
 class Product:
     outer: tuple[Expr, ...] = ()
     divisors: tuple[Expr, ...] = ()
     data: tuple[Expr, ...] = ()
     exponents: tuple[Gap, ...] = ()
-    centred: tuple[Gap, ...] = ()
+    centred: tuple[Difference, ...] = ()
     selects: tuple[Expr, ...] = ()  # the product counts only if these hold; they are not data
     masks: tuple[Expr, ...] = ()  # data that decides which elements the outer factors reach
 
@@ -83,7 +96,14 @@ class Expander:
             return [x * minus for x in self.expand(a)]
         if op in ("add", "sub"):
             if parts := self._affine(expr):
-                return [Product(centred=(Gap(*parts, build.const(1, expr.dtype)),))]
+                nodes = postorder([expr], lambda e: self.axis in e.axes)
+                results = tuple(e for e in nodes if e in self.dependent and self.axis not in e.axes)
+                offsets = tuple(
+                    offset
+                    for offset in parts[1]
+                    if not set(results).isdisjoint(postorder([offset]))
+                )
+                return [Product(centred=(Difference(expr, offsets, results),))]
             return self.expand(a) + [x * minus if op == "sub" else x for x in self.expand(b)]
         if op in ("exp", "exp2") and (gap := self._exponent(a, 1 if op == "exp" else math.log(2))):
             return [Product(exponents=(gap,))]
@@ -122,10 +142,10 @@ class Expander:
             flipped = tuple(build.apply("neg", x) for x in right[1])
             offsets = left[1] + (flipped if expr.op == "sub" else right[1])
             return build.apply(expr.op, left[0], right[0]), offsets
-        if expr.op in ("mul", "div") and self.axis not in b.axes and b not in self.dependent:
-            if parts := self._affine(a):
-                scaled = [build.rebuild(expr, (x, b)) for x in (parts[0], *parts[1])]
-                return scaled[0], tuple(scaled[1:])
+        fixed = self.axis not in b.axes and b not in self.dependent
+        if expr.op in ("mul", "div") and fixed and (parts := self._affine(a)):
+            scaled = [build.rebuild(expr, (x, b)) for x in (parts[0], *parts[1])]
+            return scaled[0], tuple(scaled[1:])
         return None
 
 
@@ -133,7 +153,7 @@ def _masked(product: Product, mask: Expr) -> Product:
     """Push a mask into every factor, so that what it hides cannot leak as NaN or as a maximum."""
     data = tuple(build.where(mask, factor, 0) for factor in product.data)
     if not data and not product.exponents:
-        dtype = (*product.outer, *(gap.data for gap in product.centred))[0].dtype
+        dtype = (*product.outer, *(factor.expr for factor in product.centred))[0].dtype
         data = (build.cast(mask, dtype),)
     return dataclasses.replace(
         product,
@@ -143,7 +163,7 @@ def _masked(product: Product, mask: Expr) -> Product:
             for gap in product.exponents
         ),
         centred=tuple(
-            dataclasses.replace(gap, mask=build.mul(gap.mask, mask)) for gap in product.centred
+            dataclasses.replace(x, mask=build.mul(x.mask, mask)) for x in product.centred
         ),
         masks=(*product.masks, mask),
     )

@@ -32,7 +32,9 @@ def magnitude(expr: Expr) -> Expr | None:
     if expr.op in ("floordiv", "truncdiv"):
         positive = expr.args[1].on_host and index.less(build.ZERO, expr.args[1])
         return build.add(build.apply("floordiv", *known), 1) if positive else known[0]
-    return build.total(known) if expr.op in ("add", "sub", "abs", "minimum", "maximum", "where") else None
+    if expr.op in ("abs", "minimum", "maximum", "where"):
+        return build.apply("maximum", known[0], known[-1])
+    return build.total(known) if expr.op in ("add", "sub") else None
 
 
 def fits_32_bits(kernel: Kernel, sizes: Sizes) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warpsmith.compiler.emit.tidy import tidy
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -98,7 +99,9 @@ class Emitter(abc.ABC):
         self.temporaries = 0
         written = kernel.written()
         read = [tensor for tensor in kernel.tensors() if tensor not in written]
-        self.names = {t: f"x{n}" for n, t in enumerate(read)} | {t: f"y{n}" for n, t in enumerate(written)}
+        self.names = {t: f"x{n}" for n, t in enumerate(read)} | {
+            t: f"y{n}" for n, t in enumerate(written)
+        }
 
     def line(self, text: str) -> None:
         self.lines.append("    " * self.depth + text)
@@ -162,7 +165,11 @@ class Emitter(abc.ABC):
 
     def value(self, root: Expr) -> Value:
         def descend(expr: Expr) -> bool:
-            return expr not in self.values and expr.op not in ("load", "var", "axis") and not _lifted(expr)
+            return (
+                expr not in self.values
+                and expr.op not in ("load", "var", "axis")
+                and not _lifted(expr)
+            )
 
         # A reduced axis is no operand: only its tile's size matters.
         for expr in postorder([root], descend):
@@ -176,7 +183,9 @@ class Emitter(abc.ABC):
         if expr.op == "const":
             return self.constant(expr)
         if expr.op == "param" or _lifted(expr):
-            return self.host_value(self.parameter(expr) if expr.op == "param" else self.scalar(expr), expr)
+            return self.host_value(
+                self.parameter(expr) if expr.op == "param" else self.scalar(expr), expr
+            )
         if expr.op == "axis":
             return self.positions(expr)
         if expr.op == "load":
@@ -188,7 +197,11 @@ class Emitter(abc.ABC):
         return self.elementwise(expr)
 
     def _forget(self, variables: set[Expr]) -> None:
-        self.values = {e: v for e, v in self.values.items() if not e.reads or variables.isdisjoint(_variables(e))}
+        self.values = {
+            e: v
+            for e, v in self.values.items()
+            if not e.reads or variables.isdisjoint(_variables(e))
+        }
 
     def statements(self, body: Sequence[Statement]) -> None:
         for statement in body:
@@ -203,12 +216,17 @@ class Emitter(abc.ABC):
                 case Store(target, value):
                     self.store(target, self.value(value))
                 case Loop():
-                    spans = [(self.value(a).text, self.value(b).text) for a, b in statement.spans or ()]
+                    spans = [
+                        (self.value(a).text, self.value(b).text) for a, b in statement.spans or ()
+                    ]
                     self._forget(assigned(statement.body))
                     if statement.note:
                         self.line(comment(statement.note))
                     with self.loop(statement, spans):
                         self.statements(statement.body)
+
+    def body(self) -> str:
+        return "\n".join(tidy(self.lines))
 
     def header(self) -> list[str]:
         return [comment(f"from {source}") for source in self.kernel.sources]
@@ -242,7 +260,9 @@ class Emitter(abc.ABC):
     def store(self, target: Expr, value: Value) -> None: ...
 
     @abc.abstractmethod
-    def loop(self, loop: Loop, spans: list[tuple[str, str]]) -> contextlib.AbstractContextManager[None]: ...
+    def loop(
+        self, loop: Loop, spans: list[tuple[str, str]]
+    ) -> contextlib.AbstractContextManager[None]: ...
 
 
 @functools.lru_cache(maxsize=1 << 14)

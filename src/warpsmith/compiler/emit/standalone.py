@@ -15,10 +15,14 @@ _PYTHON = {
     "floordiv": "({0} // {1})", "mod": "({0} % {1})", "pow": "({0} ** {1})", "neg": "(-{0})",
     "lt": "({0} < {1})", "le": "({0} <= {1})", "eq": "({0} == {1})", "ne": "({0} != {1})",
     "and": "({0} & {1})", "or": "({0} | {1})", "not": "(not {0})", "where": "({1} if {0} else {2})",
-    "maximum": "max({0}, {1})", "minimum": "min({0}, {1})", "abs": "abs({0})",
+    "maximum": "max({0}, {1})", "minimum": "min({0}, {1})", "abs": "abs({0})", "opaque": "{0}",
     "sqrt": "({0} ** 0.5)", "rsqrt": "({0} ** -0.5)",
 }  # fmt: skip
 _DESCRIPTOR = "from triton.tools.tensor_descriptor import TensorDescriptor"
+_IS_LIKE = """def is_like(tensor, dtype, shape, strides):
+    steps = zip(shape, tensor.stride(), strides)
+    laid_out = all(n < 2 or found == wanted for n, found, wanted in steps)
+    return tensor.dtype == dtype and list(tensor.shape) == shape and laid_out"""
 
 
 def standalone(
@@ -26,7 +30,7 @@ def standalone(
     program: Program,
     sizes: Sizes,
     shaped: Mapping[str, tuple[int, int]],
-    extra: Sequence[str],
+    parameters: Sequence[str],
     fixed: Mapping[str, int],
 ) -> str:
     imports = {"import torch": None}
@@ -38,10 +42,12 @@ def standalone(
             text = "\n".join(lines[start : statement.end_lineno]).strip()
             (functions if isinstance(statement, ast.FunctionDef) else imports)[text] = None
             start = statement.end_lineno or start
-        if step.emitter == "triton" and any(isinstance(t, Window) for t in step.source.tensors.values()):
+        if step.emitter == "triton" and any(
+            isinstance(t, Window) for t in step.source.tensors.values()
+        ):
             imports[_DESCRIPTOR] = None
-    run = _Launcher(program, sizes, fixed).lines(steps, shaped, extra)
-    return "\n\n\n".join(["\n".join(imports), *functions, "\n".join(run)]) + "\n"
+    run = _Launcher(program, sizes, fixed).lines(steps, shaped, parameters)
+    return "\n\n\n".join(["\n".join(imports), *functions, _IS_LIKE, "\n".join(run)]) + "\n"
 
 
 class _Launcher:
@@ -66,10 +72,15 @@ class _Launcher:
     def listed(self, exprs: Sequence[Expr]) -> str:
         return f"[{', '.join(map(self.python, exprs))}]"
 
-    def lines(self, steps: Sequence[Step], shaped: Mapping[str, tuple[int, int]], extra: Sequence[str]) -> Iterator[str]:
+    def lines(
+        self,
+        steps: Sequence[Step],
+        shaped: Mapping[str, tuple[int, int]],
+        parameters: Sequence[str],
+    ) -> Iterator[str]:
         inputs = self.program.inputs
         default = "cuda" if any(step.emitter == "triton" for step in steps) else "cpu"
-        yield f"def run({', '.join([*self.names.values(), *extra])}):"
+        yield f"def run({', '.join(parameters)}):"
         yield f'    """Takes {"; ".join(map(signature, inputs)) or "no tensors"}."""'
         yield f"    device = {f'{inputs[0].name}.device' if inputs else repr(default)}"
         yield from (f"    {name} = in{n}.shape[{dim}]" for name, (n, dim) in shaped.items())
@@ -81,8 +92,8 @@ class _Launcher:
         yield "    # The kernels rely on these."
         for tensor in inputs:
             name, strides = tensor.name, self.listed(self.sizes.strides_of(tensor))
-            yield f"    assert ({name}.dtype, list({name}.shape)) == ({tensor.dtype}, {self.listed(tensor.shape)})"
-            yield f"    assert all(n < 2 or a == b for n, a, b in zip({name}.shape, {name}.stride(), {strides}))"
+            shape = self.listed(tensor.shape)
+            yield f"    assert is_like({name}, {tensor.dtype}, {shape}, {strides})"
         yield from (f"    assert {name} == {value}" for name, value in self.fixed.items())
         yield from (f"    assert {self.python(guard)}" for guard in self.sizes.guards)
         for step in steps:
@@ -95,8 +106,11 @@ class _Launcher:
         for tensor in tensors:
             if tensor not in self.names:
                 name = self.names[tensor] = tensor.name.replace(".", "_")
-                layout = f"{self.listed(tensor.shape)}, {self.listed(self.sizes.strides_of(tensor))}"
-                yield f"    {name} = torch.empty_strided({layout}, dtype={tensor.dtype}, device=device)"
+                layout = (
+                    f"{self.listed(tensor.shape)}, {self.listed(self.sizes.strides_of(tensor))}"
+                )
+                kind = f"dtype={tensor.dtype}, device=device"
+                yield f"    {name} = torch.empty_strided({layout}, {kind})"
 
     def _argument(self, tensor: Tensor | Window, step: Step) -> str:
         if isinstance(tensor, Tensor):
@@ -106,7 +120,8 @@ class _Launcher:
         view = f"{base}.as_strided({box}, {base}.storage_offset() + {self.python(tensor.offset)})"
         if step.emitter == "torch":
             return view
-        return f"TensorDescriptor.from_tensor({view}, {[step.blocks.get(axis, 1) for axis in tensor.axes]})"
+        tile = [step.blocks.get(axis, 1) for axis in tensor.axes]
+        return f"TensorDescriptor.from_tensor({view}, {tile})"
 
     def _launch(self, step: Step) -> str:
         source = step.source
@@ -115,8 +130,14 @@ class _Launcher:
         settings = {name: step.blocks[axis] for name, axis in source.blocks.items()} | step.options
         arguments += (f"{name}={value}" for name, value in settings.items())
         counts = [
-            f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})" if axis in step.blocks else self.python(axis.extent)
+            f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})"
+            if axis in step.blocks
+            else self.python(axis.extent)
             for axis in step.kernel.grid
         ]
         grid = f"[({' * '.join(counts) or 1},)]" if step.emitter == "triton" else ""
-        return f"{source.name}{grid}(\n" + "".join(f"        {argument},\n" for argument in arguments) + "    )"
+        return (
+            f"{source.name}{grid}(\n"
+            + "".join(f"        {argument},\n" for argument in arguments)
+            + "    )"
+        )

@@ -55,7 +55,7 @@ class _TorchEmitter(Emitter):
             f"    device = {list(source.tensors)[-1]}.device",
         ]
         lines += [f"    {name} = {text}" for text, name in self.constants.items()]
-        source.text = "\n".join([*lines, *self.lines, ""])
+        source.text = "\n".join([*lines, self.body(), ""])
         return source
 
     @contextlib.contextmanager

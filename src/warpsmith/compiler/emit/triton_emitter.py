@@ -16,22 +16,32 @@ from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import Kernel, Loop
 from warpsmith.measure.devices import Device
 
-IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+IMPORTS = (
+    "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+)
 GROUP = 8  # rows of blocks that run together, so that both operands of a product stay cached
 
 
-def emit_triton(kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool) -> Source:
+def emit_triton(
+    kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
+) -> Source:
     return _TritonEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
 
 
 class _TritonEmitter(Emitter):
-    def __init__(self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool):
+    def __init__(
+        self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
+    ):
         super().__init__(kernel, sizes, name)
         self.device, self.descriptors, self.tf32 = device, descriptors, tf32
         self.narrow = fits_32_bits(kernel, sizes)
         self.padded: set[Expr] = set()
         self.vectorised: set[str] = set()  # lengths whose divisibility lets loads be wide
-        self.literals = {a.extent for a, t in kernel.tiles.items() if t.place == "whole" and a.extent.op == "const"}
+        self.literals = {
+            a.extent
+            for a, t in kernel.tiles.items()
+            if t.place == "whole" and a.extent.op == "const"
+        }
 
     def emit(self) -> Source:
         self._open_grid()
@@ -40,10 +50,20 @@ class _TritonEmitter(Emitter):
                 self._open(axis, None, tile.padded)
         self.statements(self.kernel.body)
         source = self.source
-        parameters = [*source.tensors, *source.scalars, *(f"{name}: tl.constexpr" for name in source.blocks)]
-        source.general = [name for name in source.scalars if name.startswith("n_") and name not in self.vectorised]
-        body = "\n".join(self.lines)
-        head = [*self.header(), f"@triton.jit(do_not_specialize={source.general})", f"def {source.name}({', '.join(parameters)}):"]
+        parameters = [
+            *source.tensors,
+            *source.scalars,
+            *(f"{name}: tl.constexpr" for name in source.blocks),
+        ]
+        source.general = [
+            name for name in source.scalars if name.startswith("n_") and name not in self.vectorised
+        ]
+        body = self.body()
+        head = [
+            *self.header(),
+            f"@triton.jit(do_not_specialize={source.general})",
+            f"def {source.name}({', '.join(parameters)}):",
+        ]
         source.text = "\n\n".join([IMPORTS, *helpers_for(body), "\n".join([*head, body, ""])])
         return source
 
@@ -103,8 +123,13 @@ class _TritonEmitter(Emitter):
         if len(spans) == 2:
             # One loop serves both ranges, so that the body is compiled once.
             jump = self.fresh(f"{spans[1][0]} - {stop}").text
-            tile, stop = f"({step} + tl.where({step} < {stop}, 0, {jump}))", f"{spans[1][1]} - {jump}"
-        iterator = f"tl.range({start}, {stop}, num_stages=1)" if loop.rare else f"range({start}, {stop})"
+            tile, stop = (
+                f"({step} + tl.where({step} < {stop}, 0, {jump}))",
+                f"{spans[1][1]} - {jump}",
+            )
+        iterator = (
+            f"tl.range({start}, {stop}, num_stages=1)" if loop.rare else f"range({start}, {stop})"
+        )
         self.line(f"for {step} in {iterator}:")
         with self.indented():
             self._open(loop.axis, tile, loop.padded)
@@ -112,7 +137,9 @@ class _TritonEmitter(Emitter):
 
     def constant(self, expr: Expr) -> Value:
         value = build.representable(expr) if expr.dtype.is_floating_point else expr.value
-        ordinary = expr.dtype == torch.float32 and not 0 < abs(value) < 2e-38 and repr(value) != "-0.0"
+        ordinary = (
+            expr.dtype == torch.float32 and not 0 < abs(value) < 2e-38 and repr(value) != "-0.0"
+        )
         if ordinary or expr.dtype == torch.int32 or (expr.dtype == INDEX and self.narrow):
             return Value(number(value))
         return self.fresh(f"tl.full((), {number(value)}, {type_name(expr.dtype)})")
@@ -148,7 +175,9 @@ class _TritonEmitter(Emitter):
         if "libdevice" in pattern or "_rn" in pattern or pattern.startswith("float_"):
             # These take tensors only, and none of them broadcasts.
             dims = self.join(args)
-            return self.fresh(pattern.format(*(self._spread(arg, dims, expr.dtype) for arg in args)), dims)
+            return self.fresh(
+                pattern.format(*(self._spread(arg, dims, expr.dtype) for arg in args)), dims
+            )
         if first.dtype == torch.bool and expr.op in ("lt", "le"):
             args = [self.fresh(f"{arg.text}.to(tl.int8)", arg.dims) for arg in args]
         dims = self.join(args)
@@ -180,7 +209,11 @@ class _TritonEmitter(Emitter):
         elif not expr.dtype.is_floating_point:
             text = f"tl.{kind}({tile}, {dim}).to({type_name(expr.dtype)})"
         else:
-            text = f"tl.sum({tile}, {dim})" if kind == "sum" else f"tl.reduce({tile}, {dim}, {kind}imum)"
+            text = (
+                f"tl.sum({tile}, {dim})"
+                if kind == "sum"
+                else f"tl.reduce({tile}, {dim}, {kind}imum)"
+            )
         return self.fresh(text, tuple(a for a in dims if a is not axis))
 
     def dot(self, expr: Expr, left: Value, right: Value) -> Value:
@@ -190,12 +223,20 @@ class _TritonEmitter(Emitter):
         if dims[0] not in operands[0][0].axes:
             operands.reverse()
         texts = []
-        for (operand, value), wanted in zip(operands, ((dims[0], axis), (axis, dims[1])), strict=True):
+        for (operand, value), wanted in zip(
+            operands, ((dims[0], axis), (axis, dims[1])), strict=True
+        ):
             own = self.kernel.dims(frozenset(wanted))
             text = self._spread(value, own, expr.dtype)
             if precision is not None:
-                as_loaded = operand.op == "load" and operand.value.dtype == precision and value.dims == own
-                text = f"{value.text}_raw" if as_loaded and not find([operand], "checked") else f"{text}.to({type_name(precision)})"
+                as_loaded = (
+                    operand.op == "load" and operand.value.dtype == precision and value.dims == own
+                )
+                text = (
+                    f"{value.text}_raw"
+                    if as_loaded and not find([operand], "checked")
+                    else f"{text}.to({type_name(precision)})"
+                )
             texts.append(text if own == wanted else f"tl.trans({text})")
         if precision is None:
             split = "tf32" if self.tf32 else "tf32x3"
@@ -210,11 +251,19 @@ class _TritonEmitter(Emitter):
             factor = self.value(step) if literal else self.host_value(self.scalar(step), step)
             value = factor if part is None else self.value(part)
             scaled = part is not None and step is not build.ONE
-            terms.append(Value(f"{self.align(value, value.dims)}{f' * {factor.text}' * scaled}", value.dims))
+            terms.append(
+                Value(f"{self.align(value, value.dims)}{f' * {factor.text}' * scaled}", value.dims)
+            )
         return sorted(terms, key=lambda term: len(term.dims))
 
     def _added(self, terms: Sequence[Value], dims: Sequence[Expr]) -> list[str]:
-        wrapped = (Value(f"({t.text})" if " " in t.text and t.dims and len(t.dims) < len(dims) else t.text, t.dims) for t in terms)
+        wrapped = (
+            Value(
+                f"({t.text})" if " " in t.text and t.dims and len(t.dims) < len(dims) else t.text,
+                t.dims,
+            )
+            for t in terms
+        )
         return [self.align(term, dims) for term in wrapped]
 
     def _in_bounds(self, at: Expr, extent: Expr) -> list[Value]:
@@ -224,7 +273,9 @@ class _TritonEmitter(Emitter):
             value = self.value(at)
         else:
             terms = self._sum(at)
-            value = self.fresh(" + ".join(self._added(terms, self.join(terms))) or "0", self.join(terms))
+            value = self.fresh(
+                " + ".join(self._added(terms, self.join(terms))) or "0", self.join(terms)
+            )
         tests = [f"({value.text} < {self.scalar(extent)})"]
         if not self.sizes.nonnegative(at):
             tests.append(f"({value.text} >= 0)")
@@ -237,11 +288,15 @@ class _TritonEmitter(Emitter):
         for at, stride in zip(access.args, self.sizes.strides_of(access.value), strict=True):
             if at.reads:
                 value = self.value(at)
-                step = "" if stride is build.ONE else f" * {self.scalar(stride)}"
-                terms.append(Value(value.text + step, value.dims))
+                scaled = "" if stride is build.ONE else f" * {self.scalar(stride)}"
+                terms.append(Value(value.text + scaled, value.dims))
         dims = self.kernel.dims(access.axes)
         masks = [Value(f"{axis.value}_inside", (axis,)) for axis in dims if axis in self.padded]
-        masks += [test for at, extent in unproven(access, self.sizes) for test in self._in_bounds(at, extent)]
+        masks += [
+            test
+            for at, extent in unproven(access, self.sizes)
+            for test in self._in_bounds(at, extent)
+        ]
         for part, step in index.linear(address).items():
             if part is not None and step is build.ONE:
                 self.vectorised.update(f"n_{axis.value}" for axis in part.axes)
@@ -258,17 +313,28 @@ class _TritonEmitter(Emitter):
         if box is None or len(dims) != 2 or len(box.axes) > 5 or load.value in self.sizes.unaligned:
             return None
         steps = dict(zip(box.axes, box.strides, strict=True))
-        axes = sorted(box.axes, key=lambda axis: (axis in dims, steps[axis] is build.ONE, axis.value))
+        axes = sorted(
+            box.axes, key=lambda axis: (axis in dims, steps[axis] is build.ONE, axis.value)
+        )
         if steps[axes[-1]] is not build.ONE or not load.value.dtype.is_floating_point:
             return None
-        in_products = {a for dot in find(self.kernel.exprs(), "dot") for x in dot.args for a in x.axes}
+        in_products = {
+            a for dot in find(self.kernel.exprs(), "dot") for x in dot.args for a in x.axes
+        }
         if not in_products >= set(dims):
             return None  # other blocks may be under 16 bytes or over 256 elements
         unit = 16 // load.value.dtype.itemsize
-        needs = [build.apply("eq", build.apply("mod", n, unit), 0) for n in (box.offset, *(steps[a] for a in axes[:-1]))]
-        if not self.sizes.holds(build.every([*needs, *(build.apply("gt", a.extent, 0) for a in axes)])):
+        needs = [
+            build.apply("eq", build.apply("mod", n, unit), 0)
+            for n in (box.offset, *(steps[a] for a in axes[:-1]))
+        ]
+        if not self.sizes.holds(
+            build.every([*needs, *(build.apply("gt", a.extent, 0) for a in axes)])
+        ):
             return None
-        return dataclasses.replace(box, axes=tuple(axes), strides=tuple(steps[axis] for axis in axes))
+        return dataclasses.replace(
+            box, axes=tuple(axes), strides=tuple(steps[axis] for axis in axes)
+        )
 
     def load(self, expr: Expr) -> Value:
         dtype = expr.value.dtype
@@ -276,7 +342,10 @@ class _TritonEmitter(Emitter):
         dims = self.kernel.dims(expr.axes)
         if box := self._described(expr):
             tiles = self.kernel.tiles
-            starts = ["0" if tiles[a].place == "whole" else a.value + "_start" * (a in dims) for a in box.axes]
+            starts = [
+                "0" if tiles[a].place == "whole" else a.value + "_start" * (a in dims)
+                for a in box.axes
+            ]
             starts = starts if self.narrow else [f"tl.cast({start}, tl.int32)" for start in starts]
             text = f"{self.windowed(box)}.load([{', '.join(starts)}])"
             text += f".reshape({self._shape(box.axes[-2:])})" if len(box.axes) > 2 else ""
@@ -299,12 +368,21 @@ class _TritonEmitter(Emitter):
             return value
         fine = " & ".join(self.align(test, value.dims) for test in tests)
         # Padding must stay zero: products rely on it.
-        outside = [self.align(Value(f"(~{a.value}_inside)", (a,)), value.dims) for a in value.dims if a in self.padded]
-        return self.fresh(f'tl.where({" | ".join([f"({fine})", *outside])}, {value.text}, float("nan"))', value.dims)
+        outside = [
+            self.align(Value(f"(~{a.value}_inside)", (a,)), value.dims)
+            for a in value.dims
+            if a in self.padded
+        ]
+        return self.fresh(
+            f'tl.where({" | ".join([f"({fine})", *outside])}, {value.text}, float("nan"))',
+            value.dims,
+        )
 
     def store(self, target: Expr, value: Value) -> None:
         if not set(value.dims) <= target.axes:
             raise Unsupported("a stored value varies along an axis that its tensor lacks")
         pointer, mask = self._pointer(target)
         tile = self.align(value, pointer.dims)
-        self.line(f"tl.store({pointer.text}, tl.cast({tile}, {type_name(target.value.dtype)}){mask})")
+        self.line(
+            f"tl.store({pointer.text}, tl.cast({tile}, {type_name(target.value.dtype)}){mask})"
+        )

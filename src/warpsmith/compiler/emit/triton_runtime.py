@@ -51,7 +51,10 @@ class Binaries:
         kinds = tuple(
             ("fp32", False)
             if isinstance(value, float)
-            else ("i32" if abs(value) < 2**31 else "i64", value % 16 == 0 and name not in self.source.general)
+            else (
+                "i32" if abs(value) < 2**31 else "i64",
+                value % 16 == 0 and name not in self.source.general,
+            )
             for name, value in zip(self.source.scalars, scalars, strict=True)
         )
         if kinds not in self.compiled:
@@ -61,18 +64,31 @@ class Binaries:
     def _compile(self, scalars: Sequence[tuple[str, bool]]) -> Any:
         source = self.source
         kinds = [*map(self._tensor_kind, source.tensors.values()), *scalars]
-        signature = {name: kind for name, (kind, _) in zip([*source.tensors, *source.scalars], kinds, strict=True)}
+        signature = {
+            name: kind
+            for name, (kind, _) in zip([*source.tensors, *source.scalars], kinds, strict=True)
+        }
         signature |= dict.fromkeys(source.blocks, "constexpr")
         constants = {name: self.blocks[axis] for name, axis in source.blocks.items()}
         attributes = {(n,): _ALIGNED for n, (_, aligned) in enumerate(kinds) if aligned}
-        key = source.text, str(signature), str(constants), str(attributes), str(self.options), self.device, self.index
+        key = (
+            source.text,
+            str(signature),
+            str(constants),
+            str(attributes),
+            str(self.options),
+            self.device,
+            self.index,
+        )
         with _loading:
             function = getattr(load_module(source.text), source.name)
             lock = _locks.setdefault(key, threading.Lock())
         with lock:  # candidate schedules share their small helper kernels
             if key not in _binaries:
                 tree = ASTSource(function, signature, constants, attributes)
-                _binaries[key] = triton.compile(tree, target=_target(self.device), options=self.options)
+                _binaries[key] = triton.compile(
+                    tree, target=_target(self.device), options=self.options
+                )
         needed = _binaries[key].metadata.shared
         if needed > self.device.shared_bytes:
             raise Unsupported(f"it needs {needed} bytes of shared memory")

@@ -10,7 +10,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor
+from warpsmith.compiler.ir.nodes import Expr, Tensor
 
 Operand = Tensor | Number
 
@@ -23,20 +23,9 @@ def _decisive(
     call: Call, function: Callable[..., Expr], dtype: torch.dtype, *operands: Operand
 ) -> Tensor:
     """For operations with jumps: their operands are rounded as eager would have stored them."""
-    stored = [_rounded_on_reading(call, x) for x in operands]
-    return call.define(lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in stored)))
-
-
-def _rounded_on_reading(call: Call, x: Operand) -> Operand:
-    """A load of 16 bits counts as rounded, which it no longer is once its definition is inlined.
-
-    So the rounding is applied to a float32 alias, and goes away only if `x` ends up stored.
-    """
-    builder = call.builder
-    if not isinstance(x, Tensor) or x.dtype not in HALVES or x not in builder.definitions:
-        return x
-    wide = builder.define(x.shape, torch.float32, lambda *at: read(x, at))
-    return builder.define(x.shape, x.dtype, lambda *at: exactly(read(wide, at), x.dtype))
+    return call.define(
+        lambda *at: function(*(exactly(read(x, at, dtype), dtype) for x in operands))
+    )
 
 
 def _promoted(*operands: Operand) -> torch.dtype:
@@ -259,8 +248,9 @@ def _triangle(call: Call, x: Tensor, diagonal: Number) -> Tensor:
 def convert(call: Call, x: Tensor, *_: object) -> Tensor:
     if x.dtype == call.dtype:
         return mapped(call, lambda value: value, x)
-    source = x if call.dtype.is_floating_point else _rounded_on_reading(call, x)
-    return call.define(lambda *at: exactly(read(source, at), call.dtype))
+    if call.dtype.is_floating_point:
+        return call.define(lambda *at: exactly(read(x, at), call.dtype))
+    return _decisive(call, lambda value: value, x.dtype, x)
 
 
 @rule("copy")

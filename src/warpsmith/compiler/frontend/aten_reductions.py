@@ -24,7 +24,7 @@ from warpsmith.compiler.ir.shapes import unflatten
 
 Element = Callable[[Sequence[Expr]], Expr]
 Dims = int | Sequence[int] | None
-LONG = 256  # a dimension this long is reduced by itself, not merged with its neighbours
+LONG = 32  # a dimension this long is reduced by itself, not merged with its neighbours
 
 
 class Over:

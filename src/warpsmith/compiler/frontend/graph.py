@@ -148,16 +148,25 @@ class LoweredGraph:
         """Compute sizes from the graph's inputs, so that asking for one keeps no tensor alive."""
         if operation_name(node) != "item":
             self.pure.add(node)
-        if not isinstance(example(node), torch.SymInt):
+        value = example(node)
+        if not isinstance(value, torch.SymInt | torch.Size):
             return
         with contextlib.suppress(Unsupported), self.graph.inserting_before(node):
             before = node.prev
-            size = size_node(self.graph, self.symbols.size(example(node)), self.suppliers)
+            values = list(value) if isinstance(value, torch.Size) else [value]
+            sizes = [size_node(self.graph, self.symbols.size(n), self.suppliers) for n in values]
             while (before := before.next) is not node:
                 self.pure.add(before)
-            if isinstance(size, fx.Node):
-                size.meta.setdefault("example_value", example(node))
-            replace_uses(node, size)
+            for size, known in zip(sizes, values, strict=True):
+                if isinstance(size, fx.Node):
+                    size.meta.setdefault("example_value", known)
+            if not isinstance(value, torch.Size):
+                replace_uses(node, sizes[0])
+                return
+            shape = self.graph.call_function(torch.Size, (sizes,))
+            shape.meta["example_value"] = value
+            self.pure.add(shape)
+            replace_uses(node, shape)
 
     def _lower_item(self, node: fx.Node, whole: fx.Node) -> None:
         self.pure.add(node)

@@ -17,8 +17,10 @@ from warpsmith.compiler.ir.printer import dtype_name
 from warpsmith.compiler.ir.program import Builder, Program, check
 
 # What a program depends on, of each argument: a tensor's dtype; "+" or "-" for an integer, whose
-# magnitude is a run-time size; "float" for a float passed in a float64 tensor; or the constant.
+# magnitude is a run-time size; "float" or "double" for a float passed in such a tensor; or the
+# constant.
 Kind = torch.dtype | str | float | bool
+FLOATS = {"float": torch.float32, "double": torch.float64}
 
 
 def kind(argument: Any) -> Kind:
@@ -100,8 +102,8 @@ class _Lowering:
     def run(self) -> Lowered:
         formula = self.formula
         for name, found in self.kinds.items():
-            if isinstance(found, torch.dtype) or found == "float":
-                dtype = found if isinstance(found, torch.dtype) else torch.float64
+            if isinstance(found, torch.dtype) or found in FLOATS:
+                dtype = found if isinstance(found, torch.dtype) else FLOATS[str(found)]
                 shape = tuple(self.extent(n) for n in formula.shapes[name])
                 self.tensors[name] = Tensor(name, shape, dtype), dtype
         inputs = [tensor for tensor, _ in self.tensors.values()]
@@ -251,7 +253,7 @@ class _Lowering:
             return _number(found)
         tensor, dtype = self.tensors[term.value]
         at = [self.position(term, dim, extent) for dim, extent in enumerate(tensor.shape)]
-        if found == "float":
+        if found in FLOATS:
             return Value(build.load(tensor, at), torch.float32, NUMBER)
         return Value(build.load(tensor, at), dtype, ARRAY if term.free else SCALAR)
 

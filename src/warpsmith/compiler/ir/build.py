@@ -9,8 +9,17 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from warpsmith.compiler.ir import index
-from warpsmith.compiler.ir.nodes import COARSE, INDEX, Expr, Tensor, compute_dtype, find, node, postorder
-from warpsmith.compiler.ir.ops import OPS, identity, meaning
+from warpsmith.compiler.ir.nodes import (
+    COARSE,
+    INDEX,
+    Expr,
+    Tensor,
+    compute_dtype,
+    find,
+    node,
+    postorder,
+)
+from warpsmith.compiler.ir.ops import DIVISIONS, OPS, identity, meaning
 
 Operand = Expr | int | float | bool
 
@@ -45,6 +54,11 @@ def size(name: str) -> Expr:
     return node("size", (), INDEX, name)
 
 
+def opaque(value: Expr) -> Expr:
+    """A size that nothing may simplify around, so that it stays a parameter of the kernel."""
+    return node("opaque", (value,), INDEX)
+
+
 def axis(name: str, extent: Expr) -> Expr:
     return node("axis", (extent,), INDEX, name)
 
@@ -57,7 +71,9 @@ def load(tensor: Tensor, indices: Sequence[Expr]) -> Expr:
 def checked(position: Expr, extent: Expr) -> Expr:
     """An index taken from data. Out of range it is an error, or NaN where none can be raised."""
     position = cast(position, INDEX)
-    return position if index.within(position, extent) else node("checked", (position, extent), INDEX)
+    return (
+        position if index.within(position, extent) else node("checked", (position, extent), INDEX)
+    )
 
 
 def cast(expr: Expr, dtype: torch.dtype) -> Expr:
@@ -131,9 +147,8 @@ _HAS_COARSE_FORM = ("mul", "div", "exp", "tanh", "log", "sqrt")
 @functools.lru_cache(maxsize=1 << 14)
 def _fold(op: str, args: tuple[Expr, ...]) -> Expr | None:
     dtype = args[-1].dtype
-    if not dtype.is_floating_point and op in ("floordiv", "mod", "truncdiv", "fmod"):
-        if args[1].value == 0:
-            return None
+    if op in DIVISIONS and not dtype.is_floating_point and args[1].value == 0:
+        return None
     if dtype == INDEX and op in ("add", "sub", "mul", "floordiv", "mod"):
         return const(meaning(op)(*(arg.value for arg in args)), INDEX)  # type: ignore[arg-type]
     with _disable_current_modes():
@@ -261,7 +276,9 @@ def substitute_all(exprs: Sequence[Expr], axes: Mapping[Expr, Expr]) -> list[Exp
             inner = {old: axes[old] for old in expr.axes & keys}
             taken = (expr.axes - keys).union(*(new.axes for new in inner.values()))
             bound = binder(expr.args[0].extent, taken)
-            done[expr] = rebuild(expr, (bound, substitute(expr.args[1], {**inner, expr.args[0]: bound})))
+            done[expr] = rebuild(
+                expr, (bound, substitute(expr.args[1], {**inner, expr.args[0]: bound}))
+            )
         else:
             done[expr] = rebuild(expr, [done[arg] for arg in expr.args])
     return [done[expr] for expr in exprs]
@@ -292,6 +309,8 @@ def host_value(expr: Expr, sizes: Mapping[str, int]) -> Any:
     if expr.op == "size":
         return sizes[expr.value]
     values = [host_value(arg, sizes) for arg in expr.args]
+    if expr.op == "opaque":
+        return values[0]
     if expr.dtype == INDEX and expr.op in ("add", "sub", "mul", "floordiv", "mod"):
         return meaning(expr.op)(*values)
     result = rebuild(expr, [const(v, arg.dtype) for v, arg in zip(values, expr.args, strict=True)])

@@ -4,6 +4,7 @@
 |-----------|--------------------|-----------------------------------------|
 | const     |                    | a Python number                         |
 | size      |                    | the name of a run-time integer          |
+| opaque    | a size             | (hides it from simplification)          |
 | axis      | extent             | a name; ranges over `0 .. extent - 1`   |
 | load      | indices            | a `Tensor`                              |
 | reduce    | axis, term         | (kind, dtype that operands may round to)|

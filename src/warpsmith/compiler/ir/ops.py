@@ -45,6 +45,7 @@ OPS: dict[str, Op] = {
     **_named(3, "where"),
 }
 
+DIVISIONS = ("floordiv", "mod", "truncdiv", "fmod")
 REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 

@@ -55,7 +55,10 @@ class Printer:
         if op in _INFIX:
             symbol, level = _INFIX[op]
             left, right = expr.args
-            return f"{self._operand(left, max(level, 2))} {symbol} {self._operand(right, level + 1)}", level
+            return (
+                f"{self._operand(left, max(level, 2))} {symbol} {self._operand(right, level + 1)}",
+                level,
+            )
         if op in ("neg", "not"):
             return ("-" if op == "neg" else "~") + self._operand(expr.args[0], 7), 7
         if op in ("const", "size", "var", "param"):

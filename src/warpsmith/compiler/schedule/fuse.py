@@ -45,14 +45,18 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     targets = tuple(build.load(tensor, indices) for tensor, indices in stores)
     inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
-    values = build.rewrite(inline(targets, inlined, sizes), functools.partial(_simplify_reading, sizes))
+    values = build.rewrite(
+        inline(targets, inlined, sizes), functools.partial(_simplify_reading, sizes)
+    )
     fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     values = build.rewrite(fused.values, _split_range)
     _fix_short_sums(values, sizes)
     return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
 
 
-def inline(exprs: Sequence[Expr], definitions: Mapping[Tensor, Definition], sizes: Sizes) -> list[Expr]:
+def inline(
+    exprs: Sequence[Expr], definitions: Mapping[Tensor, Definition], sizes: Sizes
+) -> list[Expr]:
     """Replace each load of one of `definitions` by its body."""
 
     @functools.cache
@@ -79,7 +83,10 @@ def _simplify_reading(sizes: Sizes, expr: Expr) -> Expr | None:
     if expr.op != "load":
         return None
     pairs = zip(expr.args, sizes.strides_of(expr.value), strict=True)
-    return build.load(expr.value, [stride if stride is build.ZERO and not at.reads else at for at, stride in pairs])
+    return build.load(
+        expr.value,
+        [stride if stride is build.ZERO and not at.reads else at for at, stride in pairs],
+    )
 
 
 def _split_axes(fused: Fused, sizes: Sizes) -> Fused:

@@ -5,6 +5,7 @@ kernel that finds each row's first and last visible position. Either way the ski
 run after all unless the kernel can prove that they change nothing (`algebra/ranges.py`).
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -48,17 +49,24 @@ def plan_skipping(fold: Fold, summaries: Summaries) -> Skipping | None:
     if not masks:
         return None
     spans = [None if mask.added else solve(mask.visible, fold.axis) for mask in masks]
-    whole, hidden, anywhere = Span(build.ZERO, fold.axis.extent, build.ZERO, fold.axis.extent), {}, {}
+    found, hidden, anywhere = [], {}, {}
     for mask, span in zip(masks, spans, strict=True):
         if span is None:
             span, peaks = summaries.of_mask(fold.axis, mask.visible, mask.neutral, mask.added)
             if mask.added:
                 bottom = build.const(-math.inf, mask.added.dtype)
                 hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
-        whole &= span
-    proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, summaries.largest) for m in masks]
+        found.append(span)
+    proofs = [
+        unchanged(fold, m.hidden, hidden if m.added else anywhere, summaries.largest) for m in masks
+    ]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
-    return Skipping(whole, unmasked, build.every(proofs), from_data=None in spans)
+    return Skipping(
+        functools.reduce(Span.__and__, found),
+        unmasked,
+        build.every(proofs),
+        from_data=None in spans,
+    )
 
 
 def _is_data(expr: Expr) -> bool:
@@ -78,7 +86,9 @@ def _conditions(fold: Fold) -> Iterator[_Mask]:
         if test.dtype == torch.bool and fold.axis in test.axes and _is_data(test):
             for shows in (True, False):
                 visible = test if shows else build.apply("not", test)
-                yield _Mask(visible, visible, {test: build.const(shows)}, {test: build.const(not shows)})
+                yield _Mask(
+                    visible, visible, {test: build.const(shows)}, {test: build.const(not shows)}
+                )
 
 
 def _added(fold: Fold, found: list[_Mask]) -> Iterator[_Mask]:
@@ -93,7 +103,9 @@ def _added(fold: Fold, found: list[_Mask]) -> Iterator[_Mask]:
             pending += expr.args
         elif expr.dtype.is_floating_point and tests.isdisjoint(postorder([expr])):
             visible = build.apply("not", build.apply("lt", expr, HIDDEN))
-            yield _Mask(visible, build.apply("eq", expr, 0), {expr: build.const(0, expr.dtype)}, added=expr)
+            yield _Mask(
+                visible, build.apply("eq", expr, 0), {expr: build.const(0, expr.dtype)}, added=expr
+            )
 
 
 def _hides(fold: Fold, mask: _Mask) -> bool:

@@ -75,7 +75,9 @@ def partition(
 
 
 class _Partition:
-    def __init__(self, definitions: Sequence[Definition], required: Mapping[Tensor, float], sizes: Sizes):
+    def __init__(
+        self, definitions: Sequence[Definition], required: Mapping[Tensor, float], sizes: Sizes
+    ):
         self.definitions = definitions
         self.required = required
         self.sizes = sizes
@@ -95,7 +97,9 @@ class _Partition:
             if tensor in copies and any(use.as_operand and _merges_dimensions(use) for use in uses):
                 free = False
             if not free and (tensor in self.required or self._must_store(tensor, uses)):
-                uses = self._attach(tensor, uses) or [self._join(definition, uses) or self._new_stage(definition, position)]
+                uses = self._attach(tensor, uses) or [
+                    self._join(definition, uses) or self._new_stage(definition, position)
+                ]
             elif tensor in self.required:
                 uses.append(self._new_stage(definition, position))
             for use in uses:
@@ -115,7 +119,12 @@ class _Partition:
             use = _stored_by(root, definition)
             shorter, longer = sorted((use.around, stage.axes), key=len)
             related = self.traits[tensor].reduced & self.traits[root].reduced
-            if related and self.sizes.count(longer) and longer[: len(shorter)] == shorter and stage.position < self.required[tensor]:
+            if (
+                related
+                and self.sizes.count(longer)
+                and longer[: len(shorter)] == shorter
+                and stage.position < self.required[tensor]
+            ):
                 stage.axes, stage.stores[tensor] = longer, use.indices
                 return use._replace(around=longer)
         return None
@@ -130,9 +139,17 @@ class _Partition:
         if too_late or not self.sizes.count(stage.axes) or self._must_store(tensor, own):
             return []
         for use in own:
-            moving = [(at, n) for at, n in zip(use.indices, tensor.shape, strict=True) if n is not build.ONE]
+            moving = [
+                (at, n)
+                for at, n in zip(use.indices, tensor.shape, strict=True)
+                if n is not build.ONE
+            ]
             plain = not any(at.reads for at in use.indices)
-            if plain and len(moving) == len(use.axes) and all(at in stage.axes and at.extent is n for at, n in moving):
+            if (
+                plain
+                and len(moving) == len(use.axes)
+                and all(at in stage.axes and at.extent is n for at, n in moving)
+            ):
                 stage.stores[tensor] = use.indices
                 return own
         return []
@@ -154,7 +171,9 @@ class _Partition:
             read = self._split(Use(use.root, indices, use.around, loops, operand))
             self.uses[load.value][read] = None
             stage.reads[load.value].append(read)
-            self.depths[load.value] = max(self.depths[load.value], self.depths[definition.tensor] + 1)
+            self.depths[load.value] = max(
+                self.depths[load.value], self.depths[definition.tensor] + 1
+            )
 
     def _split(self, use: Use) -> Use:
         """Count the two parts of a reshaped axis apart, as the kernel will."""
@@ -163,7 +182,9 @@ class _Partition:
             if axis in use.around and divisor.on_host:
                 outer = build.axis(f"{axis.value}/", build.ceil_div(axis.extent, divisor))
                 inner = build.axis(f"{axis.value}%", divisor)
-                indices = build.substitute_all(use.indices, {axis: build.add(build.mul(outer, divisor), inner)})
+                indices = build.substitute_all(
+                    use.indices, {axis: build.add(build.mul(outer, divisor), inner)}
+                )
                 around = (*(a for a in use.around if a is not axis), outer, inner)
                 return use._replace(indices=tuple(indices), around=around)
         return use
@@ -184,7 +205,11 @@ class _Partition:
         repeats = sum(self._evaluations(use, traits) for use in distinct) / max(traits.count, 1)
         if repeats <= 1.25:
             return False
-        if 0 < traits.contraction <= SHORT_CONTRACTION and all(use.scope for use in uses) and repeats < 3:
+        if (
+            0 < traits.contraction <= SHORT_CONTRACTION
+            and all(use.scope for use in uses)
+            and repeats < 3
+        ):
             return False
         if traits.wide and traits.reduces:
             saves_memory = all(self.traits[use.root].count * 2 < traits.count for use in uses)
@@ -196,7 +221,11 @@ class _Partition:
 
     def _loaded_once(self, use: Use) -> bool:
         """True for the operand of an inner product that stays put while the outer loop runs."""
-        return len(use.loops) == 2 and use.loops[0] not in use.axes and self.sizes(use.loops[1]) <= TILE
+        return (
+            len(use.loops) == 2
+            and use.loops[0] not in use.axes
+            and self.sizes(use.loops[1]) <= TILE
+        )
 
     def _evaluations(self, use: Use, traits: Traits) -> float:
         own, missing = min(self.sizes.count(use.axes), traits.count), self.sizes.count(use.missing)
@@ -229,4 +258,7 @@ def _stored_by(root: Tensor, definition: Definition) -> Use:
 
 def _merges_dimensions(use: Use) -> bool:
     """True if one loop runs over several dimensions at once, which no matrix tile can."""
-    return any(sum(loop in at.axes and at is not loop and not at.reads for at in use.indices) > 1 for loop in use.loops)
+    return any(
+        sum(loop in at.axes and at is not loop and not at.reads for at in use.indices) > 1
+        for loop in use.loops
+    )

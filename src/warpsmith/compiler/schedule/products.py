@@ -27,7 +27,9 @@ def factor(term: Expr, axis: Expr, among: frozenset[Expr] | None = None) -> Fact
     factors = [term]
     # Open only products that span all the axes, so that operands keep their own rounding.
     while wide := [f for f in factors if f.axes & counted >= term.axes & counted]:
-        if wide[0].op not in ("mul", "div") or (wide[0].op == "div" and axis in wide[0].args[1].axes):
+        if wide[0].op not in ("mul", "div") or (
+            wide[0].op == "div" and axis in wide[0].args[1].axes
+        ):
             return None
         factors.remove(wide[0])
         a, b = wide[0].args
@@ -56,4 +58,8 @@ def as_vector_product(expr: Expr) -> Factored | None:
     axis, term = expr.args
     left, right = term.args
     found = Factored(left, right, build.const(1, term.dtype))
-    return found if axis in left.axes & right.axes and left.reads and right.reads and any(found.sides) else None
+    return (
+        found
+        if axis in left.axes & right.axes and left.reads and right.reads and any(found.sides)
+        else None
+    )

@@ -33,7 +33,9 @@ def layout_of(shape: Sequence[int], strides: Sequence[int], address: int, itemsi
             kinds.append("zero")
         else:
             kinds.append("one" if stride == 1 else ("after", inner[0]) if inner else "free")
-    free = [stride * itemsize for stride, kind in zip(strides, kinds, strict=True) if kind == "free"]
+    free = [
+        stride * itemsize for stride, kind in zip(strides, kinds, strict=True) if kind == "free"
+    ]
     return Layout(tuple(kinds), all(n % 16 == 0 for n in (address, *free)))
 
 
@@ -78,14 +80,18 @@ class Sizes:
         return low is not None and self.holds(build.apply("ge", index.from_poly(low), 0))
 
     def within(self, position: Expr, extent: Expr) -> bool:
-        return self.nonnegative(position) and self.nonnegative(build.sub(build.sub(extent, position), 1))
+        return self.nonnegative(position) and self.nonnegative(
+            build.sub(build.sub(extent, position), 1)
+        )
 
     def add_input(self, tensor: Tensor, layout: Layout) -> None:
         def stride(dim: int) -> Expr:
             kind = layout.strides[dim]
             if isinstance(kind, tuple):
                 return build.mul(stride(kind[1]), tensor.shape[kind[1]])
-            return {"zero": build.ZERO, "one": build.ONE}.get(kind) or build.size(stride_name(tensor, dim))
+            return {"zero": build.ZERO, "one": build.ONE}.get(kind) or build.size(
+                stride_name(tensor, dim)
+            )
 
         self.strides[tensor] = tuple(stride(dim) for dim in range(len(tensor.shape)))
         if not layout.aligned:

@@ -30,7 +30,7 @@ class Schedule:
     warps: int = 4
     stages: int = 1
     descriptors: bool = False
-    shape: Shape = Shape()
+    shape: Shape = dataclasses.field(default_factory=Shape)
 
     def reshaped(self, **changes: int) -> "Schedule":
         return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))  # type: ignore[arg-type]
@@ -57,7 +57,11 @@ def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, i
         if tile.knob != "one":
             most = max(power_of_two(sizes(axis)), LEAST_DOT if axis in in_dots else 1)
             least = LEAST_DOT if axis in in_dots else 1
-            blocks[axis] = most if tile.knob == "whole" else min(max(getattr(schedule, tile.knob), least), most)
+            blocks[axis] = (
+                most
+                if tile.knob == "whole"
+                else min(max(getattr(schedule, tile.knob), least), most)
+            )
     # The knobs were set one by one; together they must still fit the registers.
     for dims in dict.fromkeys(kernel.dims(expr.axes) for expr in postorder(kernel.exprs())):
         free = [axis for axis in dims if axis not in in_dots and kernel.tiles[axis].knob != "whole"]
@@ -123,7 +127,9 @@ def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -
             if isinstance(statement, Loop) and statement.axis not in seen:
                 seen.add(statement.axis)
                 share = schedule.shape.splits if statement.spans else 1
-                loops += math.ceil(tiles(statement.axis) / share) * seconds(statement.body, set(done))
+                loops += math.ceil(tiles(statement.axis) / share) * seconds(
+                    statement.body, set(done)
+                )
             for expr in postorder(exprs_of(statement), lambda e: e not in done):
                 if expr in done:
                     continue
@@ -139,8 +145,15 @@ def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -
         return (work + moved / device.bandwidth / 2) * device.processors + loops + 5e-8
 
     dots = find(kernel.exprs(), "dot")
-    count = math.prod(tiles(axis) for axis in kernel.grid if axis.value != PIECE) * schedule.shape.splits
-    staged = {e for e in find(kernel.exprs(), "load") if len(kernel.dims(e.axes)) == 2} if dots else set()
+    count = (
+        math.prod(tiles(axis) for axis in kernel.grid if axis.value != PIECE)
+        * schedule.shape.splits
+    )
+    staged = (
+        {e for e in find(kernel.exprs(), "load") if len(kernel.dims(e.axes)) == 2}
+        if dots
+        else set()
+    )
     written = kernel.written()
     shared = sum(
         {
@@ -148,10 +161,14 @@ def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -
             * load.value.dtype.itemsize
             * (schedule.stages if load.axes & looped else 1)
             for load in staged
-            if load.value not in written and (load.axes & looped or any(load in d.args for d in dots))
+            if load.value not in written
+            and (load.axes & looped or any(load in d.args for d in dots))
         }.values()
     )
-    held = max((_accumulators(loop, elements) for loop in walk(kernel.body) if isinstance(loop, Loop)), default=0)
+    held = max(
+        (_accumulators(loop, elements) for loop in walk(kernel.body) if isinstance(loop, Loop)),
+        default=0,
+    )
     if any(dot.value[1] is None for dot in dots):
         held *= 2  # the three passes of a float32 product keep partial results apart
     fits = shared <= device.shared_bytes - 2048 and held <= schedule.warps * 32 * 200
@@ -178,7 +195,11 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     sizes = tiling.sizes
     base = lowered(Shape())
     assert base is not None
-    options = _product_options(base, device) if find(base.exprs(), "dot") else _vector_options(base, tiling)
+    options = (
+        _product_options(base, device)
+        if find(base.exprs(), "dot")
+        else _vector_options(base, tiling)
+    )
     found: dict[object, tuple[Schedule, Cost]] = {}
     for option in options:
         for schedule in _with_splits(option, lowered, sizes, device):
@@ -199,7 +220,9 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     return Candidates(chosen, dataclasses.replace(fitting[-1][0], descriptors=False))
 
 
-def _with_splits(option: Schedule, lowered: Lowerer, sizes: Sizes, device: Device) -> list[Schedule]:
+def _with_splits(
+    option: Schedule, lowered: Lowerer, sizes: Sizes, device: Device
+) -> list[Schedule]:
     kernel = lowered(option.shape)
     if kernel is None:
         return []
@@ -221,7 +244,9 @@ def _with_splits(option: Schedule, lowered: Lowerer, sizes: Sizes, device: Devic
 
 def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
     knobs = {tile.knob for tile in kernel.tiles.values()}
-    inner_loop = any(kernel.tiles[dot.args[0]].knob == "depth" for dot in find(kernel.exprs(), "dot"))
+    inner_loop = any(
+        kernel.tiles[dot.args[0]].knob == "depth" for dot in find(kernel.exprs(), "dot")
+    )
     descriptors = device.capability >= 90
     for rows, other, depth, warps, stages in _PRODUCT_TILES if inner_loop else _FOLD_TILES:
         cols = 256 if "fold" in knobs and other > 32 else other
@@ -232,7 +257,11 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
     sizes = tiling.sizes
     by_knob = {tile.knob: axis for axis, tile in kernel.tiles.items()}
     if not find(kernel.exprs(), "across") and "fold" not in by_knob:
-        shapes = ((64, 64, 8), (32, 32, 4)) if "cols" in by_knob else ((1024, 1, 4), (4096, 1, 8), (256, 1, 4))
+        shapes = (
+            ((64, 64, 8), (32, 32, 4))
+            if "cols" in by_knob
+            else ((1024, 1, 4), (4096, 1, 8), (256, 1, 4))
+        )
         yield from (Schedule(rows, cols, warps=warps) for rows, cols, warps in shapes)
         return
     rows = by_knob.get("rows")
@@ -240,9 +269,18 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
     largest = max(loads, key=lambda load: sizes.count(load.axes), default=None)
     wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
     held = max((power_of_two(sizes(axis)) for axis in wholes), default=1)
-    if rows is not None and (largest is None or tiling.unit_axis(largest) is rows or len(kernel.dims(largest.axes)) < 2):
+    if rows is not None and (
+        largest is None or tiling.unit_axis(largest) is rows or len(kernel.dims(largest.axes)) < 2
+    ):
         # Rows lie side by side in memory, or share what they read: take many at a time.
-        for count, fold, warps in ((128, 32, 4), (64, 64, 4), (32, 128, 4), (128, 8, 4), (64, 16, 2), (256, 32, 8)):
+        for count, fold, warps in (
+            (128, 32, 4),
+            (64, 64, 4),
+            (32, 128, 4),
+            (128, 8, 4),
+            (64, 16, 2),
+            (256, 32, 8),
+        ):
             yield Schedule(count, fold=fold, warps=warps, shape=Shape(whole=64))
     if "fold" not in by_knob and held <= 2**14:
         for least, each in ((2048, 16), (1024, 8), (4096, 32)):
@@ -253,8 +291,13 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
     beside = held if "fold" in by_knob and rows is None else 1
     for size, each in ((4096, 16), (8192, 16), (2048, 16), (16384, 32)):
         fold = max(size // beside, 1) if "cols" not in by_knob else size // 64
-        longest = max((power_of_two(sizes(a)) for a, t in kernel.tiles.items() if t.knob == "fold"), default=fold)
-        yield Schedule(max(fold // longest, 1), 64, fold, warps=_warps(size, each), shape=Shape(whole=1024))
+        longest = max(
+            (power_of_two(sizes(a)) for a, t in kernel.tiles.items() if t.knob == "fold"),
+            default=fold,
+        )
+        yield Schedule(
+            max(fold // longest, 1), 64, fold, warps=_warps(size, each), shape=Shape(whole=1024)
+        )
 
 
 def _warps(elements: int, each: int) -> int:

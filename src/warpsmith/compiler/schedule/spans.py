@@ -5,6 +5,9 @@ from typing import NamedTuple
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr
 
+# Stands for the end of the axis, so that a kernel's text does not depend on its length.
+END = build.const(2**29)
+
 
 class Span(NamedTuple):
     """The mask is false outside `low .. high` and true all over `sure_low .. sure_high`."""
@@ -36,7 +39,7 @@ def solve(mask: Expr, axis: Expr, wanted: bool = True) -> Span | None:
     """Where along `axis` the mask equals `wanted`; None if that takes looking at every position."""
     if axis not in mask.axes:
         holds = mask if wanted else build.apply("not", mask)
-        return _exactly(build.ZERO, build.where(holds, axis.extent, 0))
+        return _exactly(build.ZERO, build.where(holds, END, 0))
     if mask.op == "not":
         return solve(mask.args[0], axis, not wanted)
     if mask.op in ("and", "or"):
@@ -65,7 +68,7 @@ def _nonnegative(value: Expr, axis: Expr) -> Span | None:
     edge = build.apply("floordiv", rest, abs(slope))  # part >= -edge, or part <= edge
     if part is axis:
         if slope > 0:
-            return _exactly(build.apply("neg", edge), axis.extent)
+            return _exactly(build.apply("neg", edge), END)
         return _exactly(build.ZERO, build.add(edge, 1))
     inner = part.args[0]
     if part.op == "abs" and slope < 0:
@@ -75,5 +78,7 @@ def _nonnegative(value: Expr, axis: Expr) -> Span | None:
         step = part.args[1]
         if slope > 0:
             return _nonnegative(build.add(inner, build.mul(edge, step)), axis)
-        return _nonnegative(build.sub(build.mul(build.add(edge, 1), step), build.add(inner, 1)), axis)
+        return _nonnegative(
+            build.sub(build.mul(build.add(edge, 1), step), build.add(inner, 1)), axis
+        )
     return None

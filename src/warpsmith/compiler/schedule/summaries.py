@@ -31,9 +31,13 @@ class Summaries:
         self.kernels.append(Fused(tuple(axes), tuple(targets), tuple(values.values())))
         return targets
 
-    def of_mask(self, axis: Expr, visible: Expr, neutral: Expr, added: Expr | None) -> tuple[Span, list[Expr]]:
+    def of_mask(
+        self, axis: Expr, visible: Expr, neutral: Expr, added: Expr | None
+    ) -> tuple[Span, list[Expr]]:
         """Each row's span; for an added mask also its largest hidden value, and its largest."""
-        position, extent, counted = (build.cast(x, torch.int32) for x in (axis, axis.extent, neutral))
+        position, extent, counted = (
+            build.cast(x, torch.int32) for x in (axis, axis.extent, neutral)
+        )
         low = build.reduce("min", axis, build.where(visible, position, extent))
         high = build.reduce("max", axis, build.where(visible, build.add(position, 1), 0))
         solid = build.apply("eq", build.reduce("sum", axis, counted), build.sub(high, low))
@@ -58,7 +62,7 @@ class Summaries:
         shape = [tensor.shape[dim] for dim in dims]
         parts = [build.axis("part", build.const(PARTS))] if self.in_parts else []
         if parts:
-            chunk = build.mul(build.ceil_div(build.product(shape), PARTS * 16), 16)
+            chunk = build.opaque(build.mul(build.ceil_div(build.product(shape), PARTS * 16), 16))
             loops = [build.axis("at", chunk)]
             indices = unflatten(build.add(build.mul(parts[0], chunk), loops[0]), shape)
         else:

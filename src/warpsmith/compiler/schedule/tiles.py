@@ -85,6 +85,10 @@ class Kernel:
     skips: bool = False  # it leaves out masked tiles
     summarises: bool = False  # it needs a summary of a mask for that
 
+    def mention(self, feature: str) -> None:
+        if feature not in self.features:
+            self.features.append(feature)
+
     def exprs(self) -> list[Expr]:
         return [expr for statement in walk(self.body) for expr in exprs_of(statement)]
 
@@ -98,11 +102,16 @@ class Kernel:
 
     def dims(self, axes: frozenset[Expr]) -> tuple[Expr, ...]:
         """Those of `axes` that are dimensions of a tile, in order."""
-        return tuple(axis for axis, tile in self.tiles.items() if axis in axes and tile.knob != "one")
+        return tuple(
+            axis for axis, tile in self.tiles.items() if axis in axes and tile.knob != "one"
+        )
 
     def __str__(self) -> str:
         show = Printer(self.exprs())
-        head = [f"{tile.place} {axis.value} < {show(axis.extent)}, block: {tile.knob}" for axis, tile in self.tiles.items()]
+        head = [
+            f"{tile.place} {axis.value} < {show(axis.extent)}, block: {tile.knob}"
+            for axis, tile in self.tiles.items()
+        ]
         return "\n".join([*head, *_lines(self.body, show, "")])
 
 
@@ -138,7 +147,10 @@ def _lines(body: Sequence[Statement], show: Printer, indent: str) -> Iterator[st
         elif isinstance(statement, Store):
             yield f"{indent}{texts[1]} = {texts[0]}"
         elif isinstance(statement, Loop):
-            spans = " and ".join(f"{a} .. {b}" for a, b in zip(texts[::2], texts[1::2], strict=True))
+            spans = " and ".join(
+                f"{a} .. {b}" for a, b in zip(texts[::2], texts[1::2], strict=True)
+            )
             note = f"  # {statement.note}" if statement.note else ""
-            yield f"{indent}for tiles of {statement.axis.value}{' in ' + spans if spans else ''}:{note}"
+            where = f" in {spans}" if spans else ""
+            yield f"{indent}for tiles of {statement.axis.value}{where}:{note}"
             yield from _lines(statement.body, show, indent + "    ")

@@ -42,7 +42,9 @@ class Tiling(abc.ABC):
         counters = {prefix: itertools.count() for prefix in "biwo"}
         renamed = {}
         for axis, tile in places.items():
-            prefix = "b" if tile.knob == "one" else {"grid": "i", "whole": "w", "loop": "o"}[tile.place]
+            prefix = (
+                "b" if tile.knob == "one" else {"grid": "i", "whole": "w", "loop": "o"}[tile.place]
+            )
             renamed[axis] = build.axis(f"{prefix}{next(counters[prefix])}", axis.extent)
         self.fused = self.fused.substitute(renamed, renamed.values())
         self.tiles = {renamed[axis]: tile for axis, tile in places.items()}
@@ -52,18 +54,21 @@ class Tiling(abc.ABC):
 
     def _inner(self) -> list[Expr]:
         """The axes that a block must cover itself, or else repeat a reduction for each part."""
-        whole = [r for r in self._reductions() if r.axes <= set(self.fused.axes)]
-        shared = max((r.axes for r in whole), key=self.sizes.count, default=frozenset())
-        lacking = [r.axes for r in whole if not r.axes >= set(self.fused.axes)]
-        kept = max(lacking, key=self.sizes.count, default=shared if not whole else set(self.fused.axes))
-        return [axis for axis in self.fused.axes if whole and axis not in kept]
+        axes = frozenset(self.fused.axes)
+        outermost = [r for r in self._reductions() if r.axes <= axes]
+        # Beside reductions for each row, a plain one for all rows is cheap to repeat.
+        costly = [r for r in outermost if r.axes or nests(r)] or outermost
+        kept = max((r.axes for r in costly if r.axes < axes), key=self.sizes.count, default=axes)
+        return [axis for axis in self.fused.axes if axis not in kept]
 
     @abc.abstractmethod
     def _arrange(self) -> dict[Expr, Tile]:
         """Place the stored tensors' axes, slowest first."""
 
     @abc.abstractmethod
-    def place(self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool) -> Tile:
+    def place(
+        self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool
+    ) -> Tile:
         """Place a reduction's axis. `peers` have the same extent and could share its loop."""
 
 
@@ -77,9 +82,13 @@ class TorchTiling(Tiling):
         inner = self._inner()
         places = {a: Tile("grid", "rows", False) for a in self.fused.axes if a not in inner}
         fits = self.sizes.count(inner) <= self.LONGEST
-        return places | {a: Tile("whole", "whole", False) if fits else Tile("loop", "cols", False) for a in inner}
+        return places | {
+            a: Tile("whole", "whole", False) if fits else Tile("loop", "cols", False) for a in inner
+        }
 
-    def place(self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool) -> Tile:
+    def place(
+        self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool
+    ) -> Tile:
         if any(map(self._needs_loop, peers)):
             return Tile("loop", "fold", False)
         return Tile("whole", "whole", False)
@@ -138,7 +147,9 @@ class GpuTiling(Tiling):
             is_inner = all(axis in inner for axis in group)
             longest = max(group, key=self.sizes)
             # Short sides are packed, as are the query heads that share their keys.
-            axis = self._merge(group if is_inner or self.sizes(longest) < TILE else [longest], f"flat_{knob}")
+            axis = self._merge(
+                group if is_inner or self.sizes(longest) < TILE else [longest], f"flat_{knob}"
+            )
             tiled[axis] = self._inner_of_products(axis) if is_inner else Tile("grid", knob)
         return tiled
 
@@ -157,7 +168,9 @@ class GpuTiling(Tiling):
         if inner:
             axis = self._merge(inner, "flat_cols")
             fits = self.sizes(axis) <= (TILE if two_deep else self.shape.whole)
-            tiled[axis] = self._whole(axis) if fits else Tile("loop", "cols" if two_deep else "fold")
+            tiled[axis] = (
+                self._whole(axis) if fits else Tile("loop", "cols" if two_deep else "fold")
+            )
         return tiled
 
     def _arrange_elements(self) -> dict[Expr, Tile]:
@@ -185,21 +198,29 @@ class GpuTiling(Tiling):
         else:
             self.sizes.holds(build.apply("le", axis.extent, size))
         fixed = exactly or axis.extent.op == "const"
-        return Tile("whole", "whole", not fixed or extent != size or (self.has_product and size < LEAST_DOT))
+        return Tile(
+            "whole", "whole", not fixed or extent != size or (self.has_product and size < LEAST_DOT)
+        )
 
-    def place(self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool) -> Tile:
+    def place(
+        self, reduction: Expr, peers: Sequence[Expr], tiles: dict[Expr, Tile], nested: bool
+    ) -> Tile:
         def dims(r: Expr) -> frozenset[Expr]:
             return frozenset(axis for axis in r.axes if tiles[axis].knob != "one")
 
         def is_dot(r: Expr) -> bool:
             among = dims(r) | {r.args[0]}
-            return r.value[0] == "sum" and len(among) == 3 and bool(factor(r.args[1], r.args[0], among))
+            return (
+                r.value[0] == "sum"
+                and len(among) == 3
+                and bool(factor(r.args[1], r.args[0], among))
+            )
 
         axis = reduction.args[0]
         extent = self.sizes(axis)
         if any(len(dims(peer)) > 1 and not is_dot(peer) for peer in peers):
             return Tile("loop", "one", padded=False)
-        if any(map(nests, peers)):
+        if any(map(nests, peers)) or axis.extent.op == "opaque":
             return Tile("loop", "fold")
         if self.has_product:
             if extent <= TILE and (nested or not any(map(is_dot, peers))):
@@ -207,7 +228,13 @@ class GpuTiling(Tiling):
             if not dims(reduction) and extent <= 4 * TILE:
                 return self._whole(axis)
             return Tile("loop", "depth")
-        held = self.sizes.count(a for peer in peers[:1] for a in dims(peer) if tiles[a].place == "whole")
+        held = self.sizes.count(
+            a for peer in peers[:1] for a in dims(peer) if tiles[a].place == "whole"
+        )
         if extent * held <= (TILE if nested else self.shape.whole) and self.shape.splits == 1:
             return self._whole(axis)
-        return self._whole(axis) if nested and extent <= TILE else Tile("loop", "depth" if nested else "fold")
+        return (
+            self._whole(axis)
+            if nested and extent <= TILE
+            else Tile("loop", "depth" if nested else "fold")
+        )

@@ -44,7 +44,9 @@ def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, T
     for definition in definitions:
         for load in definition.loads:
             if load.value not in table:
-                table[load.value] = Traits(sizes.count(load.value.shape), sources=frozenset([load.value]))
+                table[load.value] = Traits(
+                    sizes.count(load.value.shape), sources=frozenset([load.value])
+                )
         table[definition.tensor] = _traits(definition, table, sizes)
     return table
 
@@ -137,5 +139,11 @@ def _worth_linking(operand: Traits, length: int, width: int) -> bool:
     if not operand.sources or not (operand.wide or operand.contraction):
         return False
     if width <= TILE:
-        return operand.wide or (operand.contraction <= TILE and (operand.normalised or length >= operand.contraction))
-    return operand.wide and width <= 4 * TILE and (operand.normalised or length >= 16 * operand.contraction)
+        return operand.wide or (
+            operand.contraction <= TILE and (operand.normalised or length >= operand.contraction)
+        )
+    return (
+        operand.wide
+        and width <= 4 * TILE
+        and (operand.normalised or length >= 16 * operand.contraction)
+    )

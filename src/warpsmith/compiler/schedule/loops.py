@@ -1,0 +1,139 @@
+"""The loops that run one fold: over all tiles, or sorted into unmasked, edge and skipped ones."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import torch
+
+from warpsmith.compiler.algebra.fold import Fold, State, variable
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.ir.ops import COMBINE
+from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
+from warpsmith.compiler.schedule.scope import Scope
+from warpsmith.compiler.schedule.spans import END
+from warpsmith.compiler.schedule.summaries import Summaries
+from warpsmith.compiler.schedule.tiles import Assign, Loop, block, length
+from warpsmith.compiler.schedule.tiling import Tiling
+
+TILE_NUMBER = torch.int32
+Range = tuple[Expr, Expr]
+# Computes the reductions in some expressions that can be computed in a scope.
+Resolve = Callable[[Sequence[Expr], Scope], list[Expr]]
+
+
+class FoldLoops:
+    """`pieces`, if given, is a grid axis whose blocks share the tiles between them."""
+
+    def __init__(self, fold: Fold, scope: Scope, resolve: Resolve, pieces: Expr | None = None):
+        self.scope, self.resolve, self.axis = scope, resolve, fold.axis
+        self.tile = scope.kernel.tiles[fold.axis]
+        # Whatever the terms need that does not vary along the fold comes first.
+        parts = resolve([e for state in fold.states for e in (state.term, state.carried)], scope)
+        settled = zip(fold.states, parts[::2], parts[1::2], strict=True)
+        states = [dataclasses.replace(s, term=term, carried=old) for s, term, old in settled]
+        self.fold = dataclasses.replace(fold, states=states)
+        count = _number(length(self.axis))
+        if self.tile.knob != "one":
+            count = _number(_ceiling(length(self.axis), block(self.axis)))
+        self.start, self.stop = _number(build.ZERO), count
+        if pieces is not None:
+            each = _ceiling(count, _number(length(pieces)))
+            self.start = build.apply("minimum", build.mul(_number(pieces), each), count)
+            self.stop = build.apply("minimum", build.add(self.start, each), count)
+        self.spans = None if pieces is None else ((self.start, self.stop),)
+
+    def emit(self, tiling: Tiling, summaries: Summaries) -> None:
+        if tiling.on_gpu and not tiling.has_product and self._fits_lanes():
+            self._in_lanes()
+            return
+        self.scope.body.append(Assign({state.var: state.start for state in self.fold.states}))
+        costly = self.tile.knob == "fold" and tiling.has_product
+        may_skip = costly and tiling.shape.skip and not self.scope.nested
+        may_skip = may_skip and tiling.sizes.holds(build.apply("lt", self.axis.extent, END))
+        if skipping := may_skip and plan_skipping(self.fold, summaries):
+            self._skipping(skipping)
+        elif costly and self.tile.padded:
+            full = build.apply("truncdiv", length(self.axis), block(self.axis))
+            full = _clamp(_number(full), self.start, self.stop)
+            self._loop(((self.start, full),), padded=False)
+            self._loop(((full, self.stop),), "the last tile, if it overhangs", rare=True)
+        else:
+            self._loop(self.spans)
+
+    def _fits_lanes(self) -> bool:
+        states = self.fold.states
+        used = set(find([state.term for state in states], "var"))
+        return self.tile.knob != "one" and all(s.is_plain and s.var not in used for s in states)
+
+    def _in_lanes(self) -> None:
+        """Independent reductions keep a value in each lane, and cross lanes only at the end."""
+        axis, scope, states = self.axis, self.scope, self.fold.states
+        lanes = [variable(f"{s.var.value}_lanes", s.var.axes | {axis}, s.var.dtype) for s in states]
+        pairs = list(zip(states, lanes, strict=True))
+        scope.body.append(Assign({var: state.start for state, var in pairs}))
+        inner = scope.enter(axis, self.tile.padded)
+        steps = [
+            build.apply(COMBINE[state.kind], var, inner.pad(axis, state.term, state.start.value))
+            for state, var in pairs
+        ]
+        inner.body.append(Assign(dict(zip(lanes, self.resolve(steps, inner), strict=True))))
+        scope.add_loop(Loop(axis, self.spans, tuple(inner.body), self.tile.padded))
+        scope.body.append(Assign({s.var: scope.across(s.kind, axis, var) for s, var in pairs}))
+
+    def _loop(
+        self,
+        spans: tuple[Range, ...] | None,
+        note: str = "",
+        padded: bool = True,
+        facts: dict[Expr, Expr] | None = None,
+        rare: bool = False,
+    ) -> None:
+        padded = padded and self.tile.padded
+        inner = self.scope.enter(self.axis, padded)
+
+        def across(state: State, term: Expr) -> Expr:
+            term = build.replace([term], facts or {})[0]
+            return inner.across(state.kind, self.axis, term, state.operands)
+
+        update = self.fold.update(across)
+        values = self.resolve(list(update.values()), inner)
+        inner.body.append(Assign(dict(zip(update, values, strict=True))))
+        self.scope.add_loop(Loop(self.axis, spans, tuple(inner.body), padded, note, rare))
+
+    def _edge(self, kind: str, position: Expr, round_up: bool) -> Expr:
+        """The tile at which the least or greatest of the rows' positions falls."""
+        position = _number(_clamp(position, build.ZERO, length(self.axis)))
+        position, size = self.scope.across_all(kind, position), _number(block(self.axis))
+        return _ceiling(position, size) if round_up else build.apply("truncdiv", position, size)
+
+    def _skipping(self, skipping: Skipping) -> None:
+        scope, span, kernel = self.scope, skipping.span, self.scope.kernel
+        kernel.skips = True
+        kernel.summarises |= skipping.from_data
+        kernel.mention("masked tiles skipped" + " by a run-time summary" * skipping.from_data)
+        first = _clamp(self._edge("min", span.low, False), self.start, self.stop)
+        last = _clamp(self._edge("max", span.high, True), first, self.stop)
+        sure_first = _clamp(self._edge("max", span.sure_low, True), first, last)
+        sure_last = _clamp(self._edge("min", span.sure_high, False), sure_first, last)
+        (proof,) = self.resolve([skipping.proof], scope)
+        scope.hoist([proof], {state.var for state in self.fold.states})
+        inside = ((sure_first, sure_last),)
+        self._loop(inside, "tiles that no mask touches", padded=False, facts=skipping.unmasked)
+        self._loop(((first, sure_first), (sure_last, last)), "tiles on the mask's edge")
+        proven = scope.across_all("min", proof)
+        before, after = build.where(proven, first, self.start), build.where(proven, last, self.stop)
+        note = "masked tiles, unless they provably change nothing"
+        self._loop(((before, first), (last, after)), note, rare=True)
+
+
+def _number(value: Expr) -> Expr:
+    return build.cast(value, TILE_NUMBER)
+
+
+def _ceiling(count: Expr, size: Expr) -> Expr:
+    return build.apply("truncdiv", build.add(count, build.sub(size, 1)), size)
+
+
+def _clamp(value: Expr, low: Expr, high: Expr) -> Expr:
+    return build.apply("minimum", build.apply("maximum", value, low), high)

@@ -1,0 +1,114 @@
+"""Generated kernels compile for GPUs that are not here, and their files run on their own."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from warpsmith.compiler.emit import triton_runtime
+from warpsmith.compiler.listing import STAGES, list_model
+from warpsmith.measure.devices import describe, named
+from warpsmith.programs.workloads import WORKLOADS
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+
+
+@pytest.fixture
+def binaries(monkeypatch):
+    """What Triton compiles during the test."""
+    monkeypatch.setattr(triton_runtime, "_binaries", found := {})
+    return found.values()
+
+
+def listed(name, target):
+    function, make = WORKLOADS[name]
+    inputs = [torch.empty(x.shape, dtype=x.dtype) for x in make("meta")]
+    kernels = [
+        k for listing in list_model(function, inputs, named(target)) for k in listing.kernels
+    ]
+    assert {(kernel.emitter, kernel.fallback) for kernel in kernels} == {("triton", None)}
+
+
+def spilled_bytes(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary.asm["cubin"])
+    usage = subprocess.run(
+        [CUOBJDUMP, "-res-usage", folder / "kernel.cubin"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return int(re.search(r"STACK:(\d+)", usage.stdout)[1])
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "instructions"),
+    [
+        ("softcap_gqa", "h100", ["wgmma", "cp.async.bulk.tensor", "tanh.approx"]),
+        ("linear_cross_entropy", "h100", ["wgmma", "cp.async.bulk.tensor"]),
+        ("decode_gqa", "h100", ["mma.sync"]),
+        ("residual_rmsnorm", "h100", ["ld.global.v4"]),
+        ("causal", "a100", ["mma.sync", "cp.async"]),
+        ("nearest_centroid", "a100", ["mma.sync", "cp.async"]),
+    ],
+)
+def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, binaries, tmp_path):
+    listed(name, target)
+    code = "".join(binary.asm["ptx"] for binary in binaries)
+    assert [instruction for instruction in instructions if instruction not in code] == []
+    # A few words on the stack are loop bounds; a spilled tile takes hundreds of bytes.
+    assert max(spilled_bytes(binary, tmp_path) for binary in binaries) <= 32
+    assert max(binary.metadata.shared for binary in binaries) <= named(target).shared_bytes
+
+
+@pytest.mark.parametrize("target", ["t4", "b200", "rtx5090", "mi250"])
+def test_other_gpus_are_compiled_for(target, binaries):
+    q = torch.empty(2, 2, 200, 32, dtype=torch.float16)
+    (listing,) = list_model(WORKLOADS["softcap_gqa"][0], (q, q + 1, q + 2), named(target))
+    assert {kernel.emitter for kernel in listing.kernels} == {"triton"}
+    assert {str(binary.metadata.target.arch) for binary in binaries} == {named(target).arch}
+
+
+def test_float32_products_take_three_passes_on_tensor_cores():
+    a = torch.empty(512, 256)
+    (listing,) = list_model(lambda a, b: (a @ b.T).amax(-1), (a, a + 1), named("h100"))
+    assert "tf32x3" in listing.module
+
+
+def test_float64_falls_to_the_torch_emitter_and_says_so():
+    x = torch.empty(8, 9, dtype=torch.float64)
+    (listing,) = list_model(lambda x: x.softmax(-1), (x,), named("h100"))
+    assert [(k.emitter, "float64" in k.fallback) for k in listing.kernels] == [("torch", True)]
+
+
+@pytest.mark.parametrize("name", ["window_sinks", "linear_cross_entropy"])
+def test_a_listing_runs_without_warpsmith(name, device, tmp_path):
+    function, make = WORKLOADS[name]
+    inputs = [x.float() if x.is_floating_point() else x for x in make(device, small=True)]
+    target = named("cpu") if device == "cpu" else describe(torch.device(device))
+    (listing,) = list_model(function, inputs, target)
+    assert tuple(listing.stages) == STAGES and "running maximum" in listing.stages["derivation"]
+    (tmp_path / "kernels.py").write_text(listing.module)
+    torch.save((inputs, function(*inputs)), tmp_path / "data.pt")
+    script = (
+        "import sys, torch, kernels\n"
+        "inputs, expected = torch.load('data.pt')\n"
+        "torch.testing.assert_close(kernels.run(*inputs), expected, rtol=1e-4, atol=1e-5)\n"
+        "assert 'warpsmith' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_file_name_stays_a_comment():
+    names = {}
+    exec(
+        compile("def f(x): return x.softmax(-1)", "a\rraise SystemExit # coding: rot13.py", "exec"),
+        names,
+    )
+    (listing,) = list_model(names["f"], (torch.randn(3, 5),), named("cpu"))
+    exec(listing.module, names)
+    x = torch.randn(3, 5)
+    torch.testing.assert_close(names["run"](x), x.softmax(-1))
