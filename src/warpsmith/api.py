@@ -35,14 +35,17 @@ def optimize(
 
     Returns:
         A module that shares the model's parameters and methods, with `report` and `save(path)`.
+        Where the model has those names itself, use `warpsmith_report` and `warpsmith_save(path)`.
 
     Raises:
         InputError: an argument is wrong, or the model fails on the example.
         VerificationError: no plan was verified. The error's `report` says why.
     """
-    from warpsmith.planner import search
+    from warpsmith.planner import module, search
 
-    return search.optimize(model, inputs, budget, progress, plans, training)
+    fast = search.optimize(model, inputs, budget, progress, plans, training)
+    module.warn_of_taken_names(fast)
+    return fast
 
 
 def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> "Optimized":
@@ -50,7 +53,9 @@ def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> "Optimized"
     from warpsmith.planner import module, saved
 
     wrapped = module.as_module(model)
-    return module.wrap(wrapped, *saved.read(path, module.original(wrapped)))
+    fast = module.wrap(wrapped, *saved.read(path, module.original(wrapped)))
+    module.warn_of_taken_names(fast)
+    return fast
 
 
 def kernel(text: str) -> Any:

@@ -117,6 +117,31 @@ def test_a_compiled_file_runs_alone(tmp_path):
     torch.testing.assert_close(run(x), x.exp().sum(1))
 
 
+def test_compile_of_a_broken_forward_is_one_line_and_exit_code_2(tmp_path):
+    quiet = "import torch\n" + NOISY[NOISY.index("class") :]
+    (tmp_path / "a.py").write_text(quiet.replace("x.softmax(-1)", "x @ x"))
+    with pytest.raises(subprocess.CalledProcessError) as caught:  # PyTorch logs to the real stderr
+        python("-m", "warpsmith.cli", "compile", tmp_path / "a.py", "--target", "cpu")
+    assert (caught.value.returncode, caught.value.stdout) == (2, "")
+    progress, error = caught.value.stderr.splitlines()
+    assert "compiling a.py" in progress
+    assert error.startswith("error: a.py fails") and "cannot be multiplied" in error
+
+
+def test_compile_shows_a_python_error_in_forward(tmp_path):
+    (tmp_path / "a.py").write_text(NOISY.replace("x.softmax(-1)", "x + missing"))
+    result = call("compile --target cpu", tmp_path / "a.py")
+    assert result.exit_code == 2
+    assert "NameError: name 'missing'" in result.stderr.splitlines()[-1]
+
+
+def test_compile_takes_math_too_large_for_any_memory(tmp_path):
+    (tmp_path / "a.ws").write_text("Y[i] = sum[j](exp(X[i,j]))")
+    result = call("compile --target h100 --shape X=16000000,16000000 --json", tmp_path / "a.ws")
+    assert result.exit_code == 0
+    assert {kernel["emitter"] for kernel in json.loads(result.stdout)["kernels"]} == {"triton"}
+
+
 def test_compile_shows_a_stage():
     assert "max[" in call("compile causal_math --small --target a100 --show ir").stdout
 

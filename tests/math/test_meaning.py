@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from warpsmith.compiler.ir.evaluate import evaluate
 from warpsmith.compiler.kernel import kernel
 from warpsmith.compiler.listing import list_program
+from warpsmith.compiler.options import Options
 from warpsmith.measure.devices import named
 from warpsmith.measure.memory import peak_bytes
 
@@ -247,3 +248,29 @@ def test_attention_is_one_pass():
     q = torch.empty(4, 16, 4096, 128, dtype=torch.bfloat16, device="meta")
     listing = list_program(*kernel(ATTENTION).program(Q=q, K=q, V=q), named("h100"))
     assert "computes 3 reductions" in listing.stages["derivation"]
+
+
+@pytest.mark.parametrize("emitter", ["torch", "triton"])
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [
+        ("where(i < size(i) * 0.6, X[i], 0)", lambda x, n: x * (torch.arange(n) < n * 0.6)),
+        ("X[i] + floor(size(i) * 0.7)", lambda x, n: x + math.floor(n * 0.7)),
+        ("X[i] + int(size(i) * 0.7)", lambda x, n: x + int(n * 0.7)),
+        ("X[i] + size(i) % 0.1", lambda x, n: x + n % 0.1),
+        ("where(size(i) * 0.6 > 15, X[i], 0)", lambda x, n: x * (n * 0.6 > 15)),
+    ],
+)
+def test_arithmetic_on_sizes_is_pythons(text, function, emitter, device):
+    made = kernel(f"Y[i] = {text}", Options(emitter=emitter, tune_seconds=0))
+    for n in (25, 90):  # in float32, 25 * 0.6 is above 15 and 90 * 0.7 is not below 63
+        x = torch.randn(n)
+        check(made(X=x.to(device)).cpu(), function(x, n))
+
+
+def test_arithmetic_on_sizes_keeps_float64_out_of_the_kernel():
+    made = kernel("Y[i] = where(i < size(i) * share, X[i], 0) / sqrt(size(i))")
+    program = made.program(X=torch.empty(2500, device="meta"), share=0.6)
+    listing = list_program(*program, named("h100"))
+    assert [each.emitter for each in listing.kernels] == ["triton"]
+    assert "tl.float64" not in listing.module

@@ -210,3 +210,35 @@ def test_a_nested_input_that_requires_grad_is_found():
     with pytest.warns(UserWarning, match="requires grad"):
         fast({"x": [x]}).backward()
     torch.testing.assert_close(x.grad, 2 * x)
+
+
+class Saving(nn.Module):
+    def forward(self, x):
+        return x.exp()
+
+    def save(self, path):
+        path.write_text("weights")
+
+
+@pytest.mark.parametrize("own", ["mine", nn.Identity()])
+def test_the_models_own_save_and_report_are_kept(own, tmp_path):
+    model, x = Saving().eval(), example()
+    model.report = own
+    with pytest.warns(UserWarning, match="`warpsmith_report` and `warpsmith_save`") as caught:
+        fast = warpsmith.optimize(model, (x,), plans=["eager"], budget=1)
+    assert sum("has its own" in str(each.message) for each in caught) == 1
+    fast.save(tmp_path / "weights")
+    assert (tmp_path / "weights").read_text() == "weights"
+    assert fast.report is own and fast.warpsmith_report.chosen == "eager"
+    fast.warpsmith_save(tmp_path / "plan")
+    with pytest.warns(UserWarning, match="has its own"):
+        loaded = warpsmith.load(tmp_path / "plan", model)
+    torch.testing.assert_close(loaded(x), x.exp())
+
+
+def test_a_report_that_the_model_sets_later_is_its_own():
+    model = nn.ReLU().eval()
+    fast = warpsmith.optimize(model, (example(),), plans=["eager"], budget=1)
+    assert fast.report is fast.warpsmith_report
+    fast.report = "mine"
+    assert fast.report == model.report == "mine"

@@ -162,11 +162,12 @@ class _Match:
                 progress=self.say,
                 plans=self.settings.plans,
             )
-            plan = fast.report.plan(fast.report.chosen or "")
+            report = fast.warpsmith_report
+            plan = report.plan(report.chosen or "")
             entry.first_call_seconds, entry.verified = plan.compile_seconds, plan.verified
             entry.verdict = "; ".join(
                 f"{each.name}: {each.reason or f'verified, {each.ms:.3g} ms'}"
-                for each in fast.report.plans
+                for each in report.plans
             )
             self.row.plan, self.row.left = plan.name, plan.left
             self.row.kernels = [kernel for region in plan.regions for kernel in region.kernels]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from warpsmith.base.errors import InputError
+from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.cli import flags, output
 from warpsmith.report import record, terminal
 
@@ -47,7 +47,16 @@ def compile(
             raise InputError(f"unknown stage {unknown[0]!r}: choose from {', '.join(STAGES)}, all")
         stages = [stage for stage in STAGES if stage in asked or "all" in asked]
         loaded = flags.load(
-            program, "cpu", dtype, batch, length, shape, numbers, small, device.is_gpu
+            program,
+            "cpu",
+            dtype,
+            batch,
+            length,
+            shape,
+            numbers,
+            small,
+            device.is_gpu,
+            shapes_only=True,
         )
         output.Progress()(f"compiling {loaded.name} for {device.name}")
         listings = _listings(loaded, device)
@@ -74,16 +83,37 @@ def compile(
 
 
 def _listings(loaded: "Loaded", device: "Device") -> list["Listing"]:
-    import torch
+    from torch._dynamo.exc import BackendCompilerFailed
 
     from warpsmith.compiler import listing
 
     if loaded.kernel:
         assert isinstance(loaded.inputs, dict)
         return [listing.list_program(*loaded.kernel.program(**loaded.inputs), device)]
-    with torch.no_grad():
+    try:
         found = listing.list_model(loaded.model, loaded.inputs, device)
+    except (BackendCompilerFailed, WarpsmithError):
+        raise
+    except Exception:
+        _check_runs(loaded)
+        raise
     return list({each.name: each for each in found}.values())  # repeated layers share a name
+
+
+def _check_runs(loaded: "Loaded") -> None:
+    """Plain PyTorch tells a broken program from a failure of tracing, and says why in few words."""
+    import torch
+
+    from warpsmith.programs.request import one_line
+
+    args, kwargs = ((), loaded.inputs) if isinstance(loaded.inputs, dict) else (loaded.inputs, {})
+    try:
+        with torch.no_grad():
+            loaded.model(*args, **kwargs)
+    except Exception as error:
+        raise InputError(
+            f"{loaded.name} fails on the example inputs, in plain PyTorch: {one_line(error)}"
+        ) from None
 
 
 def _write(listing: "Listing", folder: Path) -> str:

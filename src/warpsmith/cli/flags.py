@@ -51,11 +51,14 @@ def load(
     numbers: list[str] | None,
     small: bool,
     for_gpu: bool = False,
+    shapes_only: bool = False,
 ) -> "Loaded":
     from warpsmith.programs import loader
     from warpsmith.programs.request import Request, device_named, dtype_named
 
     floats = None if dtype is None else dtype_named(dtype, floats_only=True)
     given = tuple(shape or ()), tuple(numbers or ())
-    request = Request(device_named(device), floats, batch, length, *given, small, for_gpu)
+    request = Request(
+        device_named(device), floats, batch, length, *given, small, for_gpu, shapes_only
+    )
     return loader.load(program, request)

@@ -50,7 +50,7 @@ def optimize(
                     progress=progress,
                     plans=None if plans is None else [name.strip() for name in plans.split(",")],
                 )
-                report = fast.report
+                report = fast.warpsmith_report
             except NoPlanError as error:
                 report = error.report
         report.program = loaded.name
@@ -61,5 +61,5 @@ def optimize(
         if report.chosen is None:
             raise typer.Exit(1)
         if save:
-            fast.save(save)
+            fast.warpsmith_save(save)
             progress(f"saved the plan to {save}")

@@ -1,7 +1,8 @@
 """Stand-alone source for a program on a target, with every stage on the way. It needs no GPU."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,9 +62,24 @@ def list_model(
         return _stop if is_whole_program(module) else compiled
 
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-    with torch.no_grad(), contextlib.suppress(_Traced):
+    with torch.no_grad(), _errors_not_logged(), contextlib.suppress(_Traced):
         compile_afresh(model, plan_regions)(*args, **kwargs)
     return list(listings.values())
+
+
+@contextlib.contextmanager
+def _errors_not_logged() -> Iterator[None]:
+    """Fake tensors log the traceback of each error that they also raise."""
+
+    def is_plain(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(is_plain)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_plain)
 
 
 class _Traced(Exception):

@@ -85,20 +85,43 @@ def is_training(model: nn.Module) -> bool:
     return model.training and any(parameter.requires_grad for parameter in model.parameters())
 
 
+_SHORT_NAMES = ("report", "save")
+
+
+class _ShortName:
+    """`NAME` for `warpsmith_NAME`, unless the model has a `NAME`, even one that it sets later.
+
+    With no `__set__`, this yields to whatever is in the instance's `__dict__`.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, view: nn.Module | None, owner: type | None = None) -> Any:
+        if view is None:
+            return self
+        try:
+            return view.__getattr__(self.name)  # a parameter, a buffer or a submodule
+        except AttributeError:
+            return getattr(view, f"warpsmith_{self.name}")
+
+
 class Optimized(nn.Module):
     """What the returned module adds to the model's own class."""
 
     _warpsmith: _Runner  # a slot, since `__dict__` is the model's
+    report = _ShortName()
+    save = _ShortName()
 
     @property
-    def report(self) -> OptimizeReport:
+    def warpsmith_report(self) -> OptimizeReport:
         """The plans tried, their times and errors, and why each kernel exists."""
         return self._warpsmith.report
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def warpsmith_save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan, without weights, for `warpsmith.load`."""
         runner = self._warpsmith
-        saved.write(path, original(self), runner.plan, self.report)
+        saved.write(path, original(self), runner.plan, runner.report)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         runner = self._warpsmith
@@ -136,6 +159,9 @@ def wrap(model: nn.Module, plan: Plan, report: OptimizeReport) -> Optimized:
         "__qualname__": base.__qualname__,
         "forward": _forward(model),
     }
+    members |= {
+        name: inspect.getattr_static(base, name) for name in _SHORT_NAMES if name in dir(base)
+    }
     if hasattr(base, "get_encoder"):
         members["get_encoder"] = _get_encoder
     # Libraries look models up by the name of their class, so it is kept.
@@ -144,6 +170,19 @@ def wrap(model: nn.Module, plan: Plan, report: OptimizeReport) -> Optimized:
     object.__setattr__(view, "__dict__", model.__dict__)
     object.__setattr__(view, "_warpsmith", _Runner(model, plan, report))
     return view
+
+
+def warn_of_taken_names(view: Optimized) -> None:
+    """Tell the caller of `optimize` or `load` where to find what the model's own names hide."""
+    model = view._warpsmith.model
+    if taken := [name for name in _SHORT_NAMES if name in dir(model) or hasattr(model, name)]:
+        own = " and ".join(f"`{name}`" for name in taken)
+        ours = " and ".join(f"`warpsmith_{name}`" for name in taken)
+        warnings.warn(
+            f"{type(model).__name__} has its own {own}, which the optimized module keeps. "
+            f"For the plan, use {ours}.",
+            stacklevel=3,
+        )
 
 
 def _forward(model: nn.Module) -> Any:

@@ -125,6 +125,8 @@ def _example(
         conditions = [found for line in formula.lines for found in _conditions(line.term)]
         dtype = torch.int64 if limits else torch.bool if name in conditions else request.floats
     try:
+        if request.shapes_only:
+            return torch.empty(shapes[name], dtype=dtype, device="meta")
         if dtype.is_floating_point:
             return torch.randn(shapes[name], dtype=dtype, device=request.device)
         most = 2 if dtype == torch.bool else min([*(limits or [8]), torch.iinfo(dtype).max])

@@ -31,6 +31,7 @@ class Request:
     set: tuple[str, ...] = ()
     small: bool = False
     for_gpu: bool = False  # choose a GPU's defaults, whatever the device
+    shapes_only: bool = False  # nothing will run, so the inputs of math need no memory
 
     @property
     def is_gpu(self) -> bool:

@@ -81,7 +81,7 @@ def is_small_power(term: Term) -> bool:
 
 
 def elementwise(term: Term, values: Sequence[Value], real: torch.dtype) -> Value:
-    """`real` is the precision for arithmetic on Python numbers that are known only at run time."""
+    """`real` is the precision for arithmetic on Python floats that the device reads."""
     op, rank = term.op, max(value.rank for value in values)
     if op == "cast":
         convert = build.rounded if term.value in HALVES else build.cast
@@ -100,7 +100,9 @@ def elementwise(term: Term, values: Sequence[Value], real: torch.dtype) -> Value
     dtype = _dtype(term, values)
     wide = dtype
     if rank == NUMBER and dtype.is_floating_point:
-        wide = torch.float64 if all(value.expr.op == "const" for value in values) else real
+        # As in Python. The host evaluates these, so the kernel itself needs no float64.
+        operands = [*condition, *(value.expr for value in values)]
+        wide = torch.float64 if all(operand.on_host for operand in operands) else real
     args = [build.cast(value.expr, wide) for value in values]
     if op in COMPARISONS and dtype in HALVES:  # eager narrows a number before comparing with it
         args = [build.rounded(a, dtype) if v.rank == NUMBER else a for a, v in zip(args, values)]
