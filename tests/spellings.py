@@ -132,6 +132,28 @@ def pairwise_sigmoid_loss(q, k, v):
     return -F.logsigmoid(signs * ((a @ b.T).float() * 0.1 - 2)).sum() / len(a)
 
 
+def shifted_language_loss(q, k, v):
+    logits = F.linear(torch.cat([q[0], v[0]]), k[0, 0])[:, :-1].float()
+    flat = logits.reshape(-1, k.shape[-2])
+    return F.cross_entropy(flat, torch.arange(len(flat), device=q.device) % 7)
+
+
+def self_contrast(q, k, v):
+    a, b = q[0, 0].float(), k[0, 0].float()
+    others = a @ a.T * 0.1
+    others.fill_diagonal_(-math.inf)
+    return (others.logsumexp(-1) - (a @ b.T * 0.1).diag()).mean()
+
+
+def sinkhorn(q, k, v):
+    cost = (q[0, 0, :, None, :3] - k[0, 0, None, :, :3]).float().square().sum(-1)
+    g = torch.zeros_like(cost[0])
+    for _ in range(6):
+        f = -(g - cost).logsumexp(1)
+        g = -(f[:, None] - cost).logsumexp(0)
+    return g
+
+
 def two_sources(q, k, v):
     cut = k.shape[-2] // 3
     s = torch.cat([q @ k[..., :cut, :].mT * 0.1, q @ k[..., cut:, :].mT * 0.3], -1).softmax(-1)
@@ -150,6 +172,6 @@ SPELLINGS = {
         squared_relu, sigmoid_gate, retention, cosine_l2, differential, prefix_blocks,
         zeroed_after, entropy, divergence, standardised_scores, smoothed_loss, chamfer,
         manhattan_neighbour, inverse_distance, late_interaction, pairwise_sigmoid_loss,
-        two_sources, output_and_logsumexp,
+        shifted_language_loss, self_contrast, sinkhorn, two_sources, output_and_logsumexp,
     )
 }  # fmt: skip

@@ -112,6 +112,30 @@ def test_a_norm_scaled_against_overflow_keeps_its_scaling(device):
     torch.testing.assert_close(fast(x), norm(x))
 
 
+@pytest.mark.parametrize("shift", [50, -60])
+def test_a_power_of_normalised_data_stays_in_range(shift, device):
+    def collision(x):
+        return (x.exp() / x.exp().sum(-1, keepdim=True)).square().sum(-1)
+
+    x = torch.randn(5, 53, device=device) + shift
+    torch.testing.assert_close(tiled(collision, (x,), "torch")[0](x), collision(x))
+
+
+def test_exponentials_that_peak_apart_do_not_underflow(device):
+    def opposed(x):
+        y = -x
+        return ((x - x.mean(-1, True)).exp() * (y - y.mean(-1, True)).exp()).sum(-1)
+
+    x = (torch.randn(5, 53, device=device) * 40).clamp(-60, 60)
+    torch.testing.assert_close(tiled(opposed, (x,), "torch")[0](x), opposed(x))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_constant_data_has_no_variance_at_all(route, device):
+    x = (torch.randn(30, 1, device=device) * 9).expand(30, 53).contiguous()
+    assert not tiled(lambda x: x.var(-1), (x,), route)[0](x).any()
+
+
 def test_what_cannot_be_derived_takes_a_second_pass(device):
     def deviation(x):
         return (x - x.mean(-1, keepdim=True)).abs().sum(-1)

@@ -197,10 +197,14 @@ class _Deriver:
     def _check_range(self, product: Product) -> None:
         if len(product.centred) > MOST_DEGREE:
             raise Unsupported(f"its degree is above {MOST_DEGREE}")
+        if len({gap.data for gap in product.exponents}) > 1:
+            raise Unsupported("its exponentials peak apart, and their product could underflow")
         peaks = {state.var for state in self.fold.states if state.kind != "sum"}
-        factors = find([*product.outer, *product.divisors], "var")
-        if not product.exponents and not peaks.isdisjoint(factors):
-            raise Unsupported("it is scaled by a maximum, and could overflow without that")
+        scales = [x for x in (*product.outer, *product.divisors) if find([x], "var")]
+        # Without its scale, a power of normalised data needs a multiple of their range.
+        is_power = len(product.data) + len(product.centred) > 1 and len(scales) > 1
+        if not product.exponents and (is_power or not peaks.isdisjoint(find(scales, "var"))):
+            raise Unsupported("it could overflow without its normaliser")
 
     def _exponential(self, gap: Gap) -> tuple[Expr, Expr, Expr]:
         """An exponential about its running maximum, the repair, and the finishing factor."""

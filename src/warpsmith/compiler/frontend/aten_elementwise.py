@@ -232,6 +232,15 @@ def _masked_fill(call: Call, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
     return _where(call, mask, value, x)
 
 
+@rule("fill_diagonal")
+def _fill_diagonal(call: Call, x: Tensor, value: Number, wraps: bool) -> Tensor:
+    if wraps or len(x.shape) != 2:
+        raise Unsupported("a diagonal that wraps or is not a matrix's")
+    return call.define(
+        lambda *at: build.where(build.apply("eq", *at), _fill(value, at, x.dtype), read(x, at))
+    )
+
+
 @rule("tril triu")
 def _triangle(call: Call, x: Tensor, diagonal: Number) -> Tensor:
     def masked(*at: Expr) -> Expr:

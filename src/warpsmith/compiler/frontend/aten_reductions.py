@@ -71,17 +71,14 @@ class Over:
         tensor = self.call.builder.define(shape, dtype, body)
         return lambda at: read(tensor, at)
 
-    def mean(self, element: Element, dtype: torch.dtype, correction: Number = 0) -> Element:
+    def mean(self, element: Element, dtype: torch.dtype) -> Element:
         total = self.reduce("sum", element)
-        count = build.apply("maximum", build.sub(self.count(dtype), number(correction, dtype)), 0)
-        return lambda at: build.div(total(at), count)
+        return lambda at: build.div(total(at), self.count(dtype))
 
-    def moments(self, x: Tensor, correction: Number) -> tuple[Element, Element]:
+    def moments(self, x: Tensor) -> tuple[Element, Element]:
         """The variance and the mean."""
         mean = self.mean(lambda at: read(x, at), x.dtype)
-        return self.mean(
-            lambda at: square(build.sub(read(x, at), mean(at))), x.dtype, correction
-        ), mean
+        return self.mean(lambda at: square(build.sub(read(x, at), mean(at))), x.dtype), mean
 
     def softmax_parts(self, element: Element) -> tuple[Element, Element]:
         """The maximum, and the sum of exponentials about it."""
@@ -151,13 +148,21 @@ def _variance(
     call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool
 ) -> list[Tensor]:
     over = Over(call, x.shape, dims)
-    variance, mean = over.moments(x, 1 if correction is None else correction)
-    spread = (
-        variance if call.name.startswith("var") else lambda at: build.apply("sqrt", variance(at))
-    )
-    return [
-        over.result(element, n) for n, element in enumerate((spread, mean)[: len(call.results)])
-    ]
+    mean = over.mean(lambda at: read(x, at), x.dtype)
+    squares = over.reduce("sum", lambda at: square(build.sub(read(x, at), mean(at))))
+    drift = over.reduce("sum", lambda at: build.sub(read(x, at), mean(at)))
+    count = over.count(x.dtype)
+    lost = number(1 if correction is None else correction, x.dtype)
+
+    def spread(at: Sequence[Expr]) -> Expr:
+        # The mean is rounded. Taking that out gives constant data a variance of exactly zero.
+        excess = build.mul(drift(at), build.div(drift(at), count))
+        total = build.apply("maximum", build.sub(squares(at), excess), 0)
+        variance = build.div(total, build.apply("maximum", build.sub(count, lost), 0))
+        return variance if call.name.startswith("var") else build.apply("sqrt", variance)
+
+    elements = (spread, mean)[: len(call.results)]
+    return [over.result(element, n) for n, element in enumerate(elements)]
 
 
 def norm(over: Over, element: Element, order: float) -> Element:
@@ -242,7 +247,7 @@ def _layer_norm(
     eps: Number,
     _: bool,
 ) -> Tensor:
-    variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x, 0)
+    variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x)
 
     def body(*at: Expr) -> Expr:
         return _normalised(build.sub(read(x, at), mean(at)), variance(at), eps, weight, bias, at)
@@ -278,7 +283,7 @@ def _group_norm(
         x.dtype,
         lambda n, g, c, *rest: read(x, [n, build.add(build.mul(g, width), c), *rest]),
     )
-    variance, mean = Over(call, grouped.shape, range(2, len(grouped.shape))).moments(grouped, 0)
+    variance, mean = Over(call, grouped.shape, range(2, len(grouped.shape))).moments(grouped)
 
     def body(*at: Expr) -> Expr:
         group = [at[0], build.apply("floordiv", at[1], width), *at[1:]]

@@ -94,7 +94,7 @@ def _unbind(call: Call, x: Tensor, dim: int) -> list[Tensor]:
     return [_select(call, x, dim, n) for n in range(len(call.results))]
 
 
-@rule("diagonal.default")
+@rule("diagonal.default diagonal_copy.default")
 def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Tensor:
     rank = len(x.shape)
     shifts = {wrap(first, rank): max(-offset, 0), wrap(second, rank): max(offset, 0)}

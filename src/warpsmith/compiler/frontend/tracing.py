@@ -33,7 +33,7 @@ _DECOMPOSED = {
     "addcdiv", "addcmul", "binary_cross_entropy_with_logits", "celu", "elu", "glu", "hardshrink",
     "hardsigmoid", "hardswish", "huber_loss", "leaky_relu", "lerp", "log_sigmoid_forward",
     "logaddexp", "logit", "mish", "mse_loss", "nan_to_num", "smooth_l1_loss", "softplus",
-    "softshrink", "stack", "threshold", "xlogy",
+    "softshrink", "special_entr", "stack", "threshold", "xlogy",
 }  # fmt: skip
 
 

@@ -5,7 +5,7 @@ outputs back, so each is judged knowing all its uses and the loops around them.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -193,11 +193,13 @@ class _Partition:
         traits = self.traits[tensor]
         if not uses:
             return False
-        if len(uses) > MOST_USES or self.depths[tensor] > MOST_DEPTH:
+        busiest = max(Counter(use.root for use in uses).values())
+        if busiest > MOST_USES or self.depths[tensor] > MOST_DEPTH:
             return True
         if tensor not in self.linked and any(use.as_operand for use in uses):
             return traits.reduces or traits.cost > CHEAP or not all(map(self._loaded_once, uses))
-        if traits.contraction and any(map(_merges_dimensions, uses)):
+        bulk = (use for use in uses if self.sizes.count(use.axes) * 16 > traits.count)
+        if traits.contraction and any(map(_merges_dimensions, bulk)):
             return True
         if traits.reduces and not (traits.wide or traits.contraction):
             return not self._fits_as_statistic(uses)
@@ -213,7 +215,8 @@ class _Partition:
             return False
         if traits.wide and traits.reduces:
             saves_memory = all(self.traits[use.root].count * 2 < traits.count for use in uses)
-            return repeats > 8 or not (saves_memory or traits.contraction <= SHORT_CONTRACTION)
+            dear = repeats > 8 and max(traits.contraction, traits.cost) > 4 * CHEAP
+            return dear or not (saves_memory or traits.contraction <= SHORT_CONTRACTION)
         if traits.reduces or traits.cost > CHEAP * (2 if repeats < 3 else 1):
             return not (traits.wide and repeats < 5)
         shared = len({use.root for use in uses}) > 1
