@@ -1,5 +1,6 @@
 """Generated kernels compile for GPUs that are not here, and their files run on their own."""
 
+import math
 import re
 import subprocess
 import sys
@@ -9,8 +10,9 @@ import pytest
 import torch
 import triton
 
+import warpsmith
 from warpsmith.compiler.emit import triton_runtime
-from warpsmith.compiler.listing import STAGES, list_model
+from warpsmith.compiler.listing import STAGES, list_model, list_program
 from warpsmith.measure.devices import describe, named
 from warpsmith.programs.workloads import WORKLOADS
 
@@ -100,6 +102,13 @@ def test_a_listing_runs_without_warpsmith(name, device, tmp_path):
         "assert 'warpsmith' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_a_listing_computes_sizes_as_python_does():
+    x, names = torch.zeros(90), {}
+    program, _ = warpsmith.kernel("Y[i] = X[i] + floor(size(i) * 0.7)").program(X=x)
+    exec(list_program(program, [x], named("cpu")).module, names)
+    assert names["run"](x).tolist() == [math.floor(90 * 0.7)] * 90
 
 
 def test_a_file_name_stays_a_comment():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from warpsmith.compiler.emit.source import Window, number
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.printer import signature
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.schedule.sizes import Sizes, stride_name
@@ -66,7 +67,9 @@ class _Launcher:
         if expr.op == "round":
             return f"torch.tensor({args[0]}).to({expr.value}).item()"
         if expr.op not in _PYTHON:
-            return f"torch.{expr.op}({', '.join(f'torch.tensor({arg})' for arg in args)}).item()"
+            pairs = zip(args, expr.args, strict=True)
+            tensors = (f"torch.tensor({text}, dtype={arg.dtype})" for text, arg in pairs)
+            return f"({OPS[expr.op].torch.format(*tensors)}).item()"
         return _PYTHON[expr.op].format(*args)
 
     def listed(self, exprs: Sequence[Expr]) -> str:
