@@ -2,9 +2,9 @@
 
 import torch
 from torch import nn
-from warpsmith.compiler.backend import watch_regions
 
 import warpsmith
+from warpsmith.compiler.backend import watch_regions
 
 
 class Attention(nn.Module):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from warpsmith.compiler.backend import Region
 
 import warpsmith
+from warpsmith.compiler.backend import Region
 from warpsmith.planner.search import _Search
 
 hf = pytest.importorskip("transformers")
