@@ -139,6 +139,9 @@ class Widened(TorchFunctionMode):
         if name in _NAMED_CASTS:
             func = functools.partial(torch.Tensor.to, dtype=self._widen(target))
 
+        if name in ("_softmax", "_log_softmax") and len(args) == 3:
+            args = (*args[:2], False)  # its own widening of float16 refuses any other type
+
         wide_args = self._widen(args)
         wide_kwargs = {key: self._widen(value) for key, value in kwargs.items()}
         with torch._C._DisableAutocast():

@@ -42,9 +42,10 @@ def _merged(lines: Sequence[str], uses: Counter[str]) -> list[str]:
                     del merged[waiting.pop(name)[0]]
         merged[number] = margin + text
         defined = _DEFINITION.fullmatch(text)
-        if not defined:
-            waiting = {}  # it may have changed a variable
-        elif uses[defined[2]] == 1 and "load(" not in text:
+        if not defined or "load(" in text:
+            # A variable may have changed; and work moved past a load holds more registers.
+            waiting = {}
+        elif uses[defined[2]] == 1:
             waiting[defined[2]] = number, defined[3]
     return list(merged.values())
 

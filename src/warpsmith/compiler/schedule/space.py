@@ -39,7 +39,7 @@ class Schedule:
 # (rows, cols or fold, depth, warps, stages), each list ending in one that fits anywhere.
 _FOLD_TILES = (
     (64, 64, 64, 4, 3), (128, 64, 64, 4, 2), (128, 128, 64, 8, 3), (128, 64, 64, 8, 3),
-    (64, 128, 64, 4, 3), (128, 64, 64, 4, 3), (64, 64, 64, 4, 4), (128, 64, 64, 8, 2),
+    (64, 128, 64, 4, 3), (128, 64, 64, 4, 3), (64, 64, 64, 4, 2), (128, 64, 64, 8, 2),
     (64, 64, 32, 4, 2), (128, 32, 32, 8, 3), (64, 32, 32, 4, 2), (32, 32, 32, 4, 2),
     (16, 16, 16, 4, 1),
 )  # fmt: skip
@@ -215,6 +215,8 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     chosen = [s for s in sorted(grades, key=grades.__getitem__) if grades[s] < 2][:MOST_CANDIDATES]
     if base.summarises:  # data that looks like a mask may hide nothing
         chosen = [*chosen[:4], *(schedule.reshaped(skip=False) for schedule in chosen)]
+        # Such data is one more operand, and a short loop may not repay setting up its copies.
+        chosen += [dataclasses.replace(s, descriptors=False) for s in chosen[4:6] if s.descriptors]
     elif base.skips:
         chosen.append(chosen[0].reshaped(skip=False))
     return Candidates(chosen, dataclasses.replace(fitting[-1][0], descriptors=False))
