@@ -35,7 +35,7 @@ def _keeps_changing(value: torch.SymFloat | torch.SymBool) -> bool:
     if compiling.frame_compile_id == 0:
         _settings.pop(compiling.frame_id, None)  # frames are numbered afresh after a reset
     seen = _settings[compiling.frame_id].setdefault(str(value.node.expr), set())
-    seen.add(value.node.hint)
+    seen.add(float(value.node.hint or 0))
     return len(seen) > MOST_SETTINGS
 
 
