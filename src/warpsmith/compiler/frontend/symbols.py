@@ -25,7 +25,7 @@ _FLOAT_OPERATIONS = {
 }
 MOST_SETTINGS = 3  # values of one float that each get a graph; Dynamo gives up after eight graphs
 # For each of Dynamo's frames, the values that each symbolic float has had.
-_settings: dict[object, dict[str, set[float]]] = defaultdict(dict)
+_settings: dict[object, dict[str, set[Any]]] = defaultdict(dict)
 
 
 def _keeps_changing(value: torch.SymFloat | torch.SymBool) -> bool:
@@ -35,7 +35,7 @@ def _keeps_changing(value: torch.SymFloat | torch.SymBool) -> bool:
     if compiling.frame_compile_id == 0:
         _settings.pop(compiling.frame_id, None)  # frames are numbered afresh after a reset
     seen = _settings[compiling.frame_id].setdefault(str(value.node.expr), set())
-    seen.add(float(value.node.hint or 0))
+    seen.add(value.node.hint)
     return len(seen) > MOST_SETTINGS
 
 
