@@ -46,7 +46,6 @@ OPS: dict[str, Op] = {
 }
 
 DIVISIONS = ("floordiv", "mod", "truncdiv", "fmod")
-REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
