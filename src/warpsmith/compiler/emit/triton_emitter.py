@@ -25,10 +25,10 @@ GROUP = 8  # rows of blocks that run together, so that both operands of a produc
 def emit_triton(
     kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
 ) -> Source:
-    return _TritonEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
+    return TritonEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
 
 
-class _TritonEmitter(Emitter):
+class TritonEmitter(Emitter):
     def __init__(
         self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
     ):
@@ -302,7 +302,7 @@ class _TritonEmitter(Emitter):
                 self.vectorised.update(f"n_{axis.value}" for axis in part.axes)
         text = " + ".join([self.tensor(access.value), *self._added(terms, dims)])
         if self.join(terms) != dims:
-            text += f" + tl.zeros({self._shape(dims)}, tl.int32)"
+            text += f" + {self._spread(Value('0'), dims, torch.int32)}"
         mask = " & ".join(self.align(mask, dims) for mask in masks)
         return Value(text, dims), f", mask={mask}" if mask else ""
 

@@ -20,6 +20,7 @@ VERSION = triton.__version__
 _POINTEES = {
     torch.bool: "u1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32",
     torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32",
+    torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5",
 }  # fmt: skip
 _ALIGNED = [["tt.divisibility", 16]]
 _loading = threading.Lock()

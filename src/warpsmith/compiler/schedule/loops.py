@@ -13,7 +13,7 @@ from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.spans import END
 from warpsmith.compiler.schedule.summaries import Summaries
-from warpsmith.compiler.schedule.tiles import Assign, Loop, block, length
+from warpsmith.compiler.schedule.tiles import Assign, Loop, Sorting, block, length
 from warpsmith.compiler.schedule.tiling import Tiling
 
 TILE_NUMBER = torch.int32
@@ -42,6 +42,7 @@ class FoldLoops:
             self.start = build.apply("minimum", build.mul(_number(pieces), each), count)
             self.stop = build.apply("minimum", build.add(self.start, each), count)
         self.spans = None if pieces is None else ((self.start, self.stop),)
+        self.sorting: Sorting | None = None
 
     def emit(self, tiling: Tiling, summaries: Summaries) -> None:
         if tiling.on_gpu and not tiling.has_product and self._fits_lanes():
@@ -51,11 +52,12 @@ class FoldLoops:
         costly = self.tile.knob == "fold" and tiling.has_product
         may_skip = costly and tiling.shape.skip and not self.scope.nested
         may_skip = may_skip and tiling.sizes.holds(build.apply("lt", self.axis.extent, END))
-        if skipping := may_skip and plan_skipping(self.fold, summaries):
+        if skipping := may_skip and plan_skipping(self.fold, summaries, tiling.shape.watch):
             self._skipping(skipping)
         elif costly and self.tile.padded:
             full = build.apply("truncdiv", length(self.axis), block(self.axis))
             full = _clamp(_number(full), self.start, self.stop)
+            self.sorting = Sorting(*[self.start] * 3, full, self.stop, self.stop)
             self._loop(((self.start, full),), padded=False)
             self._loop(((full, self.stop),), "the last tile, if it overhangs", rare=True)
         else:
@@ -99,7 +101,8 @@ class FoldLoops:
         update = self.fold.update(across)
         values = self.resolve(list(update.values()), inner)
         inner.body.append(Assign(dict(zip(update, values, strict=True))))
-        self.scope.add_loop(Loop(self.axis, spans, tuple(inner.body), padded, note, rare))
+        body = tuple(inner.body)
+        self.scope.add_loop(Loop(self.axis, spans, body, padded, note, rare, self.sorting))
 
     def _edge(self, kind: str, position: Expr, round_up: bool) -> Expr:
         """The tile at which the least or greatest of the rows' positions falls."""
@@ -110,6 +113,7 @@ class FoldLoops:
     def _skipping(self, skipping: Skipping) -> None:
         scope, span, kernel = self.scope, skipping.span, self.scope.kernel
         kernel.skips = True
+        kernel.watched += [t for t in skipping.watched if t not in kernel.watched]
         kernel.summarises |= skipping.from_data
         kernel.mention("masked tiles skipped" + " by a run-time summary" * skipping.from_data)
         first = _clamp(self._edge("min", span.low, False), self.start, self.stop)
@@ -118,6 +122,7 @@ class FoldLoops:
         sure_last = _clamp(self._edge("min", span.sure_high, False), sure_first, last)
         (proof,) = self.resolve([skipping.proof], scope)
         scope.hoist([proof], {state.var for state in self.fold.states})
+        self.sorting = Sorting(self.start, first, sure_first, sure_last, last, self.stop, proof)
         inside = ((sure_first, sure_last),)
         self._loop(inside, "tiles that no mask touches", padded=False, facts=skipping.unmasked)
         self._loop(((first, sure_first), (sure_last, last)), "tiles on the mask's edge")

@@ -18,7 +18,7 @@ from warpsmith.compiler.algebra.check import sample
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.algebra.ranges import Range, unchanged
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.spans import Span, solve
 from warpsmith.compiler.schedule.summaries import Summaries
 
@@ -31,6 +31,7 @@ class Skipping:
     unmasked: dict[Expr, Expr]  # what is known inside the sure span
     proof: Expr  # true where the elements outside the span change nothing
     from_data: bool
+    watched: list[Tensor]  # the proof takes these to be finite
 
 
 @dataclass
@@ -42,7 +43,7 @@ class _Mask:
     added: Expr | None = None
 
 
-def plan_skipping(fold: Fold, summaries: Summaries) -> Skipping | None:
+def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skipping | None:
     masks = [mask for mask in _conditions(fold) if _hides(fold, mask)]
     added = [mask for mask in _added(fold, masks) if _hides(fold, mask)]
     masks += sorted(added, key=lambda mask: summaries.sizes.count(mask.visible.axes))[:1]
@@ -57,15 +58,22 @@ def plan_skipping(fold: Fold, summaries: Summaries) -> Skipping | None:
                 bottom = build.const(-math.inf, mask.added.dtype)
                 hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
         found.append(span)
-    proofs = [
-        unchanged(fold, m.hidden, hidden if m.added else anywhere, summaries.largest) for m in masks
-    ]
+    watched: dict[Tensor, None] = {}
+
+    def largest(tensor: Tensor) -> Expr:
+        if watch and summaries.can_watch(tensor) and all(_hides(fold, m, tensor) for m in masks):
+            watched[tensor] = None
+            return _greatest(tensor)
+        return summaries.largest(tensor)
+
+    proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
     return Skipping(
         functools.reduce(Span.__and__, found),
         unmasked,
         build.every(proofs),
         from_data=None in spans,
+        watched=list(watched),
     )
 
 
@@ -108,13 +116,21 @@ def _added(fold: Fold, found: list[_Mask]) -> Iterator[_Mask]:
             )
 
 
-def _hides(fold: Fold, mask: _Mask) -> bool:
-    """Whether the proof would go through on ordinary data."""
+def _greatest(tensor: Tensor) -> Expr:
+    return build.const(torch.finfo(tensor.dtype).max, tensor.dtype)
+
+
+def _hides(fold: Fold, mask: _Mask, extreme: Tensor | None = None) -> bool:
+    """Whether the proof would go through on ordinary data, and any finite `extreme` tensor."""
+
+    def largest(tensor: Tensor) -> Expr:
+        return _greatest(tensor) if tensor == extreme else build.const(0.01, tensor.dtype)
+
     ranges = {}
     if mask.added:
         ranges[mask.added] = Range(*(build.const(x, mask.added.dtype) for x in (-math.inf, -1e9)))
     try:
-        proof = unchanged(fold, mask.hidden, ranges, lambda tensor: build.const(0.01, tensor.dtype))
+        proof = unchanged(fold, mask.hidden, ranges, largest)
     except Unsupported:
         return False
 

@@ -20,6 +20,16 @@ SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """How the `hopper` emitter runs a kernel. Each warpgroup takes one block of rows."""
+
+    groups: int = 2
+    overlap: bool = True  # a tile's second product runs beside the next tile's arithmetic
+    alternate: bool = True  # the warpgroups take turns at the tensor cores
+    hold: bool = False  # a left operand that stays put is kept in registers
+
+
+@dataclass(frozen=True)
 class Schedule:
     """Block sizes by knob (`tiles.Tile`), and how the blocks are run."""
 
@@ -31,6 +41,7 @@ class Schedule:
     stages: int = 1
     descriptors: bool = False
     shape: Shape = dataclasses.field(default_factory=Shape)
+    pipeline: Pipeline | None = None  # None for the `triton` emitter
 
     def reshaped(self, **changes: int) -> "Schedule":
         return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))  # type: ignore[arg-type]

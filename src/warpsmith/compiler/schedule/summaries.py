@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor
+from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -48,6 +48,15 @@ class Summaries:
         rows = sorted(visible.axes - {axis}, key=lambda a: a.value)
         low, high, solid_end, *peaks = self._store(rows, values)
         return Span(*(build.cast(end, INDEX) for end in (low, high, low, solid_end))), peaks
+
+    def can_watch(self, tensor: Tensor) -> bool:
+        """True for 16-bit floats that fill a stretch of memory, in whole runs of 16 bytes."""
+        if tensor.dtype not in HALVES or tensor in self.sizes.unaligned:
+            return False
+        count = self.sizes.dense_count(tensor)
+        return count is not None and self.sizes.holds(
+            build.apply("eq", build.apply("mod", count, 8), 0)
+        )
 
     def largest(self, tensor: Tensor) -> Expr:
         """The largest magnitude in a tensor; NaN if it holds one."""

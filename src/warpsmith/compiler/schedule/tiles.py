@@ -59,6 +59,23 @@ class Store:
     value: Expr
 
 
+class Sorting(NamedTuple):
+    """How consecutive loops share the tiles of one fold, in rising tile numbers.
+
+    The first loop takes `sure_first .. sure_last`, which need neither mask nor padding. The
+    second, right for any tile, takes the rest of `first .. last`. A third takes the rest of
+    `start .. stop`, unless the `proof` holds in every row; without a proof there is no rest.
+    """
+
+    start: Expr
+    first: Expr
+    sure_first: Expr
+    sure_last: Expr
+    last: Expr
+    stop: Expr
+    proof: Expr | None = None
+
+
 @dataclass(frozen=True)
 class Loop:
     """Runs over the tiles in `spans`, half-open ranges of tile numbers; None means all tiles."""
@@ -69,6 +86,7 @@ class Loop:
     padded: bool = True
     note: str = ""
     rare: bool = False
+    sorting: "Sorting | None" = None
 
 
 Statement = Let | Assign | Store | Loop
@@ -84,6 +102,9 @@ class Kernel:
     features: list[str] = field(default_factory=list)
     skips: bool = False  # it leaves out masked tiles
     summarises: bool = False  # it needs a summary of a mask for that
+    watched: list[Tensor] = field(default_factory=list)  # its proofs take these to be finite
+    # An axis over resident blocks, each of which runs many places of the grid, one after another.
+    worker: Expr | None = None
 
     def mention(self, feature: str) -> None:
         if feature not in self.features:

@@ -24,6 +24,7 @@ class Shape:
     whole: int = 2**14  # rows up to this length are held in registers
     splits: int = 1  # how many blocks share the main fold
     skip: bool = True
+    watch: bool = False  # the kernel itself checks that what it skips is finite
 
 
 def power_of_two(n: int) -> int:
