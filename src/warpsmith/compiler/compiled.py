@@ -13,6 +13,7 @@ from warpsmith.compiler.options import Options
 from warpsmith.compiler.planning import Plan, make_plan
 from warpsmith.compiler.schedule.sizes import Layout, layout_of, stride_name
 from warpsmith.compiler.steps import Bound, KernelInfo
+from warpsmith.measure import turns
 from warpsmith.measure.devices import describe
 
 __all__ = ["Compiled", "Options"]
@@ -100,9 +101,10 @@ class Compiled:
         for setting, plan in self.plans:
             if setting == (device, tf32) and plan.serves(values, layouts, self.names):
                 return plan.bind(values, device)
-        plan = make_plan(
-            self.program, values, layouts, describe(device), self.options, tensors, tf32
-        )
+        with turns.held(False):
+            plan = make_plan(
+                self.program, values, layouts, describe(device), self.options, tensors, tf32
+            )
         self.plans.append(((device, tf32), plan))
         return plan.bind(values, device)
 

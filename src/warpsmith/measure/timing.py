@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 import torch
 
 from warpsmith.base.errors import InputError
+from warpsmith.measure import turns
 from warpsmith.measure.memory import is_out_of_memory, peak_bytes, release
 
 _MOST_CALLS = 10_000
@@ -35,6 +36,7 @@ class Timing:
     out_of_memory: bool = False
 
 
+@turns.held()
 def time_interleaved(
     contenders: Mapping[str, Callable[[], object]],
     device: torch.device | str,
