@@ -23,7 +23,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.check import check_fold
 from warpsmith.compiler.algebra.fold import Fold, State, previous, variable
-from warpsmith.compiler.algebra.scaling import exp_scaled, unscale
+from warpsmith.compiler.algebra.scaling import exp_scaled, rescale, unscale
 from warpsmith.compiler.algebra.terms import Expander, Gap, Product
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, find
@@ -136,8 +136,7 @@ class _Deriver:
         if kind == "sum":
             return self._state(kind, term, operands)
         if not kind.startswith("arg"):
-            core, scale = unscale(term)
-            return build.mul(self._state(kind, core), scale)
+            return rescale(term, self._state(kind, unscale(term)[0]))
         best = self._state(kind.removeprefix("arg"), term)
         positions = arg_term(term, best, self.axis, short_axis(self.axis))
         place = self._state("min", positions, name="place")

@@ -52,6 +52,16 @@ def unscale(expr: Expr) -> tuple[Expr, Expr]:
     return expr, one
 
 
+def rescale(expr: Expr, core: Expr) -> Expr:
+    """Undo `unscale(expr)` on one value of its core, step by step, so that it rounds alike."""
+    if unscale(expr)[0] is expr:
+        return core
+    a, b = expr.args[-2:]
+    if expr.op == "where":
+        return rescale(a if _scale_free(b) else b, core)
+    return build.rebuild(expr, (rescale(a, core), b) if is_positive(b) else (a, rescale(b, core)))
+
+
 def _scale_free(expr: Expr) -> bool:
     return expr.op == "const" and (expr.value == 0 or math.isinf(expr.value))
 
