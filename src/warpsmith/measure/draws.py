@@ -8,7 +8,7 @@ import torch
 
 from warpsmith.measure import trees
 from warpsmith.measure.compare import chunks, mask_level
-from warpsmith.measure.widen import FLOATS
+from warpsmith.measure.widen import FLOATS, FP8
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,13 @@ class Draws:
                     order = torch.randperm(part.numel(), generator=generator, device=part.device)
                     part.copy_(part.flatten()[order].view(part.shape))
                     continue
-                fresh = torch.empty(part.shape, dtype=part.dtype, device=part.device)
+                old = _computable(part)
+                fresh = torch.empty(part.shape, dtype=old.dtype, device=part.device)
                 fresh.normal_(0.0, scale or style.magnitude, generator=generator)
+                if part.dtype in FP8:  # quantised values come close to the end of their range
+                    fresh.clamp_(torch.finfo(part.dtype).min, torch.finfo(part.dtype).max)
                 if style.patched:
-                    fresh = torch.where(_ordinary(part, style.level), fresh, part)
+                    fresh = torch.where(_ordinary(old, style.level), fresh, old)
                 part.copy_(fresh)
         return inputs
 
@@ -64,6 +67,10 @@ def _distinct(tensor: torch.Tensor) -> torch.Tensor:
     return view.as_strided(shape, view.stride())
 
 
+def _computable(part: torch.Tensor) -> torch.Tensor:
+    return part.float() if part.dtype in FP8 else part
+
+
 def _ordinary(part: torch.Tensor, level: float) -> torch.Tensor:
     return part.isfinite() & (part >= level)
 
@@ -72,12 +79,14 @@ def _style(tensor: torch.Tensor) -> _Style | None:
     """None for a tensor that keeps the example's values."""
     # Dynamo passes Python floats in this form, and specialises on them.
     wrapped = tensor.ndim == 0 and tensor.dtype == torch.float64 and tensor.is_cpu
-    if tensor.dtype not in FLOATS or wrapped or not trees.is_plain(tensor) or not tensor.numel():
+    is_float = tensor.dtype in FLOATS or tensor.dtype in FP8
+    if not is_float or wrapped or not trees.is_plain(tensor) or not tensor.numel():
         return None
     tensor = _distinct(tensor)
     level = mask_level(tensor)
     squares, count, zeros, ones = 0.0, 0, 0, 0
-    for (part,) in chunks(tensor):
+    for (narrow,) in chunks(tensor):
+        part = _computable(narrow)
         ordinary = _ordinary(part, level)
         squares += torch.where(ordinary, part, 0.0).double().square().sum().item()
         count += int(ordinary.sum())
@@ -87,6 +96,7 @@ def _style(tensor: torch.Tensor) -> _Style | None:
     magnitude = math.sqrt(squares / max(count, 1))
     additive_mask = patched and zeros == count
     multiplicative_mask = zeros and ones and zeros + ones == tensor.numel()
-    if additive_mask or multiplicative_mask or magnitude > torch.finfo(tensor.dtype).max / 8:
+    extreme = tensor.dtype not in FP8 and magnitude > torch.finfo(tensor.dtype).max / 8
+    if additive_mask or multiplicative_mask or extreme:
         return None
     return _Style(magnitude or 1.0, level, patched)

@@ -12,7 +12,7 @@ from warpsmith.measure import memory, state, trees
 from warpsmith.measure.compare import Pool, mismatch, slack
 from warpsmith.measure.outcome import Outcome, observe
 from warpsmith.measure.slices import Slicing, find_slicing
-from warpsmith.measure.widen import FLOATS, Widened
+from warpsmith.measure.widen import FLOATS, FP8, Widened
 
 GROSS = 0.25  # an eager result this far from the truth holds little but noise
 _FLOAT64_ELEMENTS = 2**22  # past this, a 16-bit program gets a float32 truth
@@ -54,7 +54,9 @@ class Reference:
         shaped = [tensor for tensor in given if tensor.ndim] or given
         self.working = frozenset(tensor.dtype for tensor in shaped if tensor.dtype in FLOATS)
         self._itemsize = min((dtype.itemsize for dtype in self.working), default=4)
-        self.kept = frozenset(dtype for dtype in FLOATS if dtype.itemsize < self._itemsize)
+        # Beside FP8 inputs, a cast to 16 bits only sets the precision of the arithmetic.
+        narrowest = 1 if any(tensor.dtype in FP8 for tensor in shaped) else self._itemsize
+        self.kept = frozenset(dtype for dtype in FLOATS if dtype.itemsize < narrowest)
         self.involved = set(self.working) | _allowed_dtypes(self.device)
         self.wide: torch.dtype | None = None  # None: eager stands in for the truth
         self.slicing: Slicing | None = None

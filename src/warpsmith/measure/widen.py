@@ -14,6 +14,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # exact inputs: they are not widened until used
 _HALF_MIN = torch.finfo(torch.float16).min
 _NAMED_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 _CASTS = {"to", "type", "_to_copy", "convert_element_type"}
@@ -139,6 +140,9 @@ class Widened(TorchFunctionMode):
         if name in _NAMED_CASTS:
             func = functools.partial(torch.Tensor.to, dtype=self._widen(target))
 
+        if name == "_scaled_mm":
+            func = _scaled_mm
+            self.casts.update(dtype for dtype in named if dtype in self._dtypes)
         if name in ("_softmax", "_log_softmax") and len(args) == 3:
             args = (*args[:2], False)  # its own widening of float16 refuses any other type
 
@@ -174,6 +178,27 @@ class Widened(TorchFunctionMode):
         # Where eager's cast made a copy, the program may go on to write to it.
         copied = given.dtype != target if given is not source else self.working != {target}
         return result.clone() if copied and result is source else result
+
+
+def _scaled_mm(
+    a: torch.Tensor,
+    mat2: torch.Tensor,
+    scale_a: torch.Tensor,
+    scale_b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    scale_result: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> torch.Tensor:
+    """PyTorch's own has no wide form, and on a GPU sums with fewer bits than float32."""
+    shapes = (tuple(scale_a.shape), tuple(scale_b.shape))
+    per_row = shapes == ((len(a), 1), (1, mat2.shape[1]))
+    if scale_result is not None or not (per_row or scale_a.numel() == scale_b.numel() == 1):
+        raise Unsupported("it scales blocks of a product, or its result")
+    if out_dtype not in FLOATS or scale_a.dtype not in FLOATS:
+        raise Unsupported("it multiplies into FP8, or under FP8 scales")
+    product = a.to(out_dtype) @ mat2.to(out_dtype) * scale_a * scale_b
+    return product if bias is None else product + bias
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:

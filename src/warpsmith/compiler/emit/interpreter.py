@@ -1,7 +1,7 @@
 """Runs generated Triton on CPU tensors, to check it where there is no GPU. It is very slow.
 
-Triton's interpreter needs mending for that: it miscomputes bfloat16, has no libdevice, and runs
-only if it was chosen before Triton was imported. The patches last for one launch.
+Triton's interpreter needs mending for that: it miscomputes bfloat16 and FP8, has no libdevice, and
+runs only if it was chosen before Triton was imported. The patches last for one launch.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from triton.runtime.jit import JITFunction
 
 from warpsmith.compiler.emit.loading import execute
 from warpsmith.compiler.emit.source import Source
+
+_HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 
 def interpret(source: Source, blocks: int, args: Sequence[object]) -> None:
@@ -56,11 +58,17 @@ def _rewritten(function: Callable[..., Any]) -> Any:
 
 
 def _widen(handle: Any) -> Any:
-    if handle.dtype.scalar != tl.bfloat16:
+    if (dtype := _HELD_AS_BITS.get(handle.dtype.scalar.name)) is None:
         return handle
-    return interpreter.TensorHandle(
-        (handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32
-    )
+    values = torch.tensor(handle.data).view(dtype).float()
+    return interpreter.TensorHandle(values.numpy(), tl.float32)
+
+
+def _convert(handle: Any, target: Any) -> Any:
+    dtype = _HELD_AS_BITS[target.scalar.name]
+    values = torch.tensor(_widen(handle).data.astype(np.float32)).to(dtype)
+    bits = values.view(torch.uint16 if dtype.itemsize == 2 else torch.uint8)
+    return interpreter.TensorHandle(bits.numpy(), target.scalar)
 
 
 @contextlib.contextmanager
@@ -74,10 +82,9 @@ def _mended() -> Iterator[None]:
     )
 
     def cast_impl(self: Any, source: Any, target: Any) -> Any:
-        if target.scalar != tl.bfloat16:
-            return cast(self, _widen(source), target)
-        bits = torch.tensor(source.data.astype(np.float32)).bfloat16().view(torch.int16).numpy()
-        return interpreter.TensorHandle(bits.view(np.uint16), tl.bfloat16)
+        if target.scalar.name in _HELD_AS_BITS:
+            return _convert(source, target)
+        return cast(self, _widen(source), target)
 
     def apply_impl(self: Any, tiles: Any) -> Any:
         ours = {"maximum": np.max, "minimum": np.min}.get(self.combine_fn.fn.__name__)
@@ -97,6 +104,7 @@ def _mended() -> Iterator[None]:
 
     with (
         mock.patch.object(builder, "cast_impl", cast_impl),
+        mock.patch.object(builder, "create_fp_to_fp", lambda *args: cast_impl(*args[:3])),
         mock.patch.object(
             builder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
         ),

@@ -9,9 +9,15 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.index_width import fits_32_bits, magnitude
 from warpsmith.compiler.emit.source import Emitter, Source, Value, Window, number, unproven, window
-from warpsmith.compiler.emit.triton_ops import helpers_for, template, type_name
+from warpsmith.compiler.emit.triton_ops import (
+    check_readable,
+    helpers_for,
+    narrowed,
+    template,
+    type_name,
+)
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import INDEX, Expr, find, postorder
+from warpsmith.compiler.ir.nodes import FP8, INDEX, Expr, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import Kernel, Loop
 from warpsmith.measure.devices import Device
@@ -241,7 +247,9 @@ class TritonEmitter(Emitter):
         if precision is None:
             split = "tf32" if self.tf32 else "tf32x3"
             texts.append(f'input_precision="{split if self.device.capability >= 80 else "ieee"}"')
-        return self.fresh(f"tl.dot({', '.join(texts)})", dims)
+        return self.fresh(
+            f"{'fp8_dot' if precision in FP8 else 'tl.dot'}({', '.join(texts)})", dims
+        )
 
     def _sum(self, position: Expr) -> list[Value]:
         """The terms of an index. Steps that depend on sizes are parameters, not text."""
@@ -338,7 +346,7 @@ class TritonEmitter(Emitter):
 
     def load(self, expr: Expr) -> Value:
         dtype = expr.value.dtype
-        type_name(dtype)
+        check_readable(dtype, self.device)
         dims = self.kernel.dims(expr.axes)
         if box := self._described(expr):
             tiles = self.kernel.tiles
@@ -352,7 +360,8 @@ class TritonEmitter(Emitter):
             text = text if box.axes[-2:] == dims else f"tl.trans({text})"
         else:
             pointer, mask = self._pointer(expr)
-            text = f"tl.load({pointer.text}{mask}{', other=0' * bool(mask)})"
+            other = ", other=0.0" if dtype in FP8 else ", other=0"
+            text = f"tl.load({pointer.text}{mask}{other * bool(mask)})"
         if dtype == expr.dtype:
             value = self.fresh(f"{text} != 0" if dtype == torch.bool else text, dims)
         else:
@@ -383,6 +392,4 @@ class TritonEmitter(Emitter):
             raise Unsupported("a stored value varies along an axis that its tensor lacks")
         pointer, mask = self._pointer(target)
         tile = self.align(value, pointer.dims)
-        self.line(
-            f"tl.store({pointer.text}, tl.cast({tile}, {type_name(target.value.dtype)}){mask})"
-        )
+        self.line(f"tl.store({pointer.text}, {narrowed(tile, target.value.dtype)}{mask})")

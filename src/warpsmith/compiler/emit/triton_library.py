@@ -50,6 +50,23 @@ def negate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_e5m2(x: tl.tensor) -> tl.tensor:
+    # For values that the type holds. Triton's own conversion makes infinities finite.
+    bits = tl.cast(x, tl.float16).to(tl.uint16, bitcast=True)
+    return (bits >> 8).to(tl.uint8).to(tl.float8e5, bitcast=True)
+
+
+@triton.jit
+def fp8_dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    # FP8 instructions take 32 terms at least, and Hopper's sum them with about 14 bits: their
+    # sums move to float32 after 128 terms at most.
+    if a.shape[1] < 32:
+        return tl.dot(a.to(tl.float16), b.to(tl.float16))
+    else:
+        return tl.dot(a, b, max_num_imprecise_acc=a.shape[1] if a.shape[1] < 128 else 128)
+
+
+@triton.jit
 def coarse_tanh(x: tl.tensor) -> tl.tensor:
     # One instruction, with a relative error of 2**-11: under bfloat16's own rounding.
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)

@@ -9,13 +9,15 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import index
-from warpsmith.compiler.ir.nodes import COARSE, Expr
+from warpsmith.compiler.ir.nodes import COARSE, FP8, Expr
 from warpsmith.measure.devices import Device
 
+FIRST_WITH_FP8 = 89
 _TYPES = {
     torch.bool: "int1", torch.uint8: "uint8", torch.int8: "int8", torch.int16: "int16",
     torch.int32: "int32", torch.int64: "int64",
     torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32",
+    torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5",
 }  # fmt: skip
 
 _COMMON = {
@@ -46,6 +48,19 @@ def type_name(dtype: torch.dtype) -> str:
     if dtype not in _TYPES:
         raise Unsupported(f"Triton kernels are not generated for {dtype}")
     return f"tl.{_TYPES[dtype]}"
+
+
+def check_readable(dtype: torch.dtype, device: Device) -> None:
+    type_name(dtype)
+    if dtype in FP8 and device.capability < FIRST_WITH_FP8:
+        raise Unsupported(f"Triton kernels read {dtype} only on NVIDIA GPUs from sm_89 on")
+
+
+def narrowed(tile: str, dtype: torch.dtype) -> str:
+    """A tile in the type that it is stored in."""
+    if dtype == torch.float8_e5m2:
+        return f"to_e5m2({tile})"
+    return f"tl.cast({tile}, {type_name(dtype)})"
 
 
 def template(expr: Expr, device: Device) -> str:

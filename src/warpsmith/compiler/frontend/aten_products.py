@@ -9,7 +9,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_reductions import Element, Over, norm, square
 from warpsmith.compiler.frontend.rules import Call, Number, number, put, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
 
 
@@ -42,6 +42,36 @@ def _addmm(call: Call, c: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Num
         return (
             value if beta == 0 else build.add(value, build.mul(read(c, at), number(beta, a.dtype)))
         )
+
+    return call.define(body)
+
+
+@rule("_scaled_mm.default")
+def _scaled_mm(
+    call: Call,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    scale_result: Tensor | None,
+    *_: object,
+) -> Tensor:
+    rows, columns = call.shape
+    per_row = (scale_a.shape, scale_b.shape) == ((rows, build.ONE), (build.ONE, columns))
+    per_tensor = all(extent is build.ONE for extent in (*scale_a.shape, *scale_b.shape))
+    if not (per_row or per_tensor) or {scale_a.dtype, scale_b.dtype} != {torch.float32}:
+        raise Unsupported("scales other than float32 for each tensor or row")
+    if scale_result is not None or not {a.dtype, b.dtype} <= set(FP8):
+        raise Unsupported("a scaled result, or operands that are not FP8")
+
+    def body(i: Expr, j: Expr) -> Expr:
+        total = _contract(a.shape[1], call.dtype, lambda k: (read(a, [i, k]), read(b, [k, j])))
+        scales = (read(s, [i, j] if per_row else [i] * len(s.shape)) for s in (scale_a, scale_b))
+        value = build.mul(total, build.mul(*scales))
+        if bias is None:
+            return value
+        return build.add(value, build.load(bias, unflatten(j, bias.shape)))
 
     return call.define(body)
 

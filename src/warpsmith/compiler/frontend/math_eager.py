@@ -14,6 +14,7 @@ from warpsmith.compiler.frontend.math_lower import kind, lower
 from warpsmith.compiler.frontend.math_ranges import measure, parse
 from warpsmith.compiler.frontend.math_tree import COMPARISONS, REAL, REDUCTIONS, Formula, Term
 from warpsmith.compiler.frontend.math_values import is_small_power
+from warpsmith.compiler.ir.nodes import FP8
 
 Dims = tuple[int, ...]
 Named = tuple[Any, Dims]  # a tensor or a Python number, and the index of each dimension
@@ -172,7 +173,9 @@ class _Run:
         if term.op == "index":
             return torch.arange(self.length(term.value), device=self.device), (term.value,)
         if term.op == "read":
-            return self.read(term)
+            value, dims = self.read(term)
+            is_fp8 = isinstance(value, torch.Tensor) and value.dtype in FP8
+            return (value.bfloat16() if is_fp8 else value), dims
         if term.op in REDUCTIONS:
             return self.reduce(term)
         values = [self.value(arg) for arg in term.args]

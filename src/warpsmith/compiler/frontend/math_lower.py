@@ -12,7 +12,7 @@ from warpsmith.compiler.frontend.math_ranges import unknown_range
 from warpsmith.compiler.frontend.math_tree import REDUCTIONS, Formula, Line, Term
 from warpsmith.compiler.frontend.math_values import ARRAY, NUMBER, SCALAR, Value, elementwise
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor, compute_dtype, find
+from warpsmith.compiler.ir.nodes import FP8, HALVES, INDEX, Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.printer import dtype_name
 from warpsmith.compiler.ir.program import Builder, Program, check
 
@@ -105,7 +105,9 @@ class _Lowering:
             if isinstance(found, torch.dtype) or found in FLOATS:
                 dtype = found if isinstance(found, torch.dtype) else FLOATS[str(found)]
                 shape = tuple(self.extent(n) for n in formula.shapes[name])
-                self.tensors[name] = Tensor(name, shape, dtype), dtype
+                # FP8 has no arithmetic of its own, and bfloat16 holds it exactly.
+                logical = torch.bfloat16 if dtype in FP8 else dtype
+                self.tensors[name] = Tensor(name, shape, dtype), logical
         inputs = [tensor for tensor, _ in self.tensors.values()]
         extents = tuple(self.extent(n) for n in range(len(formula.ranges)))
         declared = tuple(

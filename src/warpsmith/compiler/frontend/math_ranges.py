@@ -11,9 +11,10 @@ from warpsmith.base.errors import InputError
 from warpsmith.compiler.frontend.math_parse import Parser, unbound
 from warpsmith.compiler.frontend.math_text import statements
 from warpsmith.compiler.frontend.math_tree import Formula, Index, Range
+from warpsmith.compiler.ir.nodes import FP8
 
 DTYPES = (
-    torch.float32, torch.bfloat16, torch.float16, torch.float64,
+    torch.float32, torch.bfloat16, torch.float16, torch.float64, *FP8,
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
 )  # fmt: skip
 
@@ -166,7 +167,7 @@ def measure(formula: Formula, arguments: Mapping[str, Any]) -> list[int]:
         elif value.dtype not in DTYPES or value.layout != torch.strided:
             raise read.place.error(
                 f"{name} is {value.dtype} with layout {value.layout}",
-                "pass a dense tensor of booleans, integers, or floats of 16 bits or more",
+                "pass a dense tensor of booleans, integers, or floats; of FP8, e4m3fn or e5m2",
             )
     lengths = []
     for found in formula.ranges:

@@ -19,13 +19,13 @@ from warpsmith.compiler.frontend import aten_elementwise, aten_products, aten_re
 from warpsmith.compiler.frontend.rules import RULES, Call
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.nodes import FP8, Tensor
 from warpsmith.compiler.ir.program import Builder
 
 _RULE_MODULES = aten_elementwise, aten_products, aten_reductions, aten_views  # they fill RULES
 DTYPES = {
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
-    torch.float16, torch.bfloat16, torch.float32, torch.float64,
+    torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8,
 }  # fmt: skip
 _QUERIES = ("sym_", "is_", "size.", "numel.", "dim.", "stride.")
 # PyTorch's own decompositions of these end in operations that have rules.
@@ -74,6 +74,19 @@ def _widens(operand: Any, dtype: torch.dtype) -> bool:
     if not isinstance(operand, Tensor) or not operand.shape:
         return False
     return torch.promote_types(operand.dtype, dtype) not in (dtype, torch.float32)
+
+
+def _check_fp8(rule: Callable[..., Any], call: Call, operands: Sequence[Any]) -> None:
+    """FP8 is moved, widened and multiplied. PyTorch's rounding to it differs between releases."""
+    given = [x.dtype for x in pytree.tree_leaves(operands) if isinstance(x, Tensor)]
+    moves = rule.__module__ == aten_views.__name__ and call.name != "constant_pad_nd"
+    converts = rule is aten_elementwise.convert
+    if call.dtype in FP8:
+        floats = {dtype for dtype in given if dtype.is_floating_point}
+        if not (moves or converts) or floats != {call.dtype}:
+            raise Unsupported("rounding to FP8 is left to PyTorch")
+    elif not set(FP8).isdisjoint(given) and not (moves or converts or call.name == "_scaled_mm"):
+        raise Unsupported("it computes on FP8 that was not widened first")
 
 
 class Tracer(TorchDispatchMode):
@@ -172,6 +185,8 @@ class Tracer(TorchDispatchMode):
         # In place, the arithmetic is done in the promoted type and only then narrowed.
         if in_place and name != "copy" and any(_widens(x, call.dtype) for x in operands[1:]):
             raise Unsupported("it mixes types in place")
+        if call.results:
+            _check_fp8(rule, call, operands)
         made = rule(call, *operands)
         tensors = [made] if isinstance(made, Tensor) else made
         for fake, wanted, tensor in zip(fakes, call.results, tensors, strict=True):

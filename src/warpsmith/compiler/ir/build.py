@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import (
     COARSE,
+    FP8,
+    HALVES,
     INDEX,
     Expr,
     Tensor,
@@ -94,7 +96,9 @@ def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
     """Round to a 16-bit float type, keeping the value in float32."""
     expr = cast(expr, dtype)
     # A load may yet be replaced by its tensor's definition, which does not round.
-    if exact_in(expr, dtype) and not find([expr], "load"):
+    # That of an FP8 tensor is a copy, and has nothing to round.
+    copied = expr.op == "load" and expr.value.dtype in FP8
+    if exact_in(expr, dtype) and (copied or not find([expr], "load")):
         return expr
     if expr.op == "round" and expr.value == dtype:
         return expr
@@ -107,11 +111,11 @@ def rounded(expr: Expr, dtype: torch.dtype) -> Expr:
 
 
 def exact_in(expr: Expr, dtype: torch.dtype) -> bool:
-    """True if the value is known to be representable in a 16-bit float type."""
+    """True if the value is known to be representable in a float type of 16 or 8 bits."""
     if expr.op == "load":
-        return bool(expr.value.dtype == dtype)
+        return expr.value.dtype == dtype or (expr.value.dtype in FP8 and dtype in HALVES)
     if expr.op == "cast":
-        return expr.args[0].dtype in (torch.bool, torch.uint8, torch.int8)
+        return dtype in HALVES and expr.args[0].dtype in (torch.bool, torch.uint8, torch.int8)
     if expr.op in ("neg", "abs"):
         return exact_in(expr.args[0], dtype)
     return expr.op == "round" and expr.value == dtype
@@ -232,7 +236,7 @@ def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | None = Non
     bound = binder(over.extent, term.axes - {over})
     if bound is not over:
         term = substitute(term, {over: bound})
-    operands = operands if kind == "sum" and operands in (torch.float16, torch.bfloat16) else None
+    operands = operands if kind == "sum" and operands in HALVES else None
     return node("reduce", (bound, term), dtype, (kind, operands))
 
 

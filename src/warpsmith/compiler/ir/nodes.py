@@ -10,7 +10,7 @@
 | reduce    | axis, term         | (kind, dtype that operands may round to)|
 | the rest  | operands (`ops.py`)| a dtype for `round`, else `COARSE`/None |
 
-Floats are float32 or float64: a load widens a 16-bit element, a store narrows it, and only
+Floats are float32 or float64: a load widens a narrower element, a store narrows it, and only
 `round` rounds in between. A load out of bounds gives zero or some element, and never faults.
 Build nodes through `build.py`, which keeps them in normal form.
 """
@@ -27,6 +27,7 @@ import torch
 
 INDEX = torch.int64
 HALVES = (torch.float16, torch.bfloat16)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # read and copied, never rounded to
 # Marks an operation whose result eager rounds to bfloat16, so a faster, looser form will do.
 COARSE = "coarse"
 
@@ -96,7 +97,7 @@ def node(op: str, args: tuple[Expr, ...], dtype: torch.dtype, value: Any = None)
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in HALVES else dtype
+    return torch.float32 if dtype in HALVES or dtype in FP8 else dtype
 
 
 def postorder(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:

@@ -11,6 +11,7 @@ from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.ir.printer import Printer
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.schedule.operands import fix_page_sizes, pull_scales
 from warpsmith.compiler.schedule.partition import Stage
 from warpsmith.compiler.schedule.sizes import Sizes, Specialise
 
@@ -49,7 +50,8 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
         inline(targets, inlined, sizes), functools.partial(_simplify_reading, sizes)
     )
     fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
-    values = build.rewrite(fused.values, _split_range)
+    values = build.rewrite(build.rewrite(fused.values, _split_range), pull_scales)
+    fix_page_sizes(values)
     _fix_short_sums(values, sizes)
     return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
 

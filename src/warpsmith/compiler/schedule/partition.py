@@ -6,7 +6,7 @@ outputs back, so each is judged knowing all its uses and the loops around them.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ class Use(NamedTuple):
     around: tuple[Expr, ...]
     loops: tuple[Expr, ...] = ()
     as_operand: bool = False
+    in_fold: bool = False  # it is, or scales, a plain operand of a product inside a fold
 
     @property
     def axes(self) -> frozenset[Expr]:
@@ -95,7 +96,8 @@ class _Partition:
             traits = self.traits[tensor]
             free = traits.view or (not traits.sources and traits.cost <= CHEAP)
             if tensor in copies and any(use.as_operand and _merges_dimensions(use) for use in uses):
-                free = False
+                free = free and traits.gathered  # pages are fetched one by one anyway
+            free = free or self._read_in_place(definition, uses)
             if not free and (tensor in self.required or self._must_store(tensor, uses)):
                 uses = self._attach(tensor, uses) or [
                     self._join(definition, uses) or self._new_stage(definition, position)
@@ -105,6 +107,31 @@ class _Partition:
             for use in uses:
                 self._inline(definition, use)
         return list(reversed(self.stages.values()))
+
+    def _read_in_place(self, definition: Definition, uses: Sequence[Use]) -> bool:
+        """True for pages that a fold walks through, and for FP8 operands under their scales."""
+        traits = self.traits[definition.tensor]
+        if traits.view or not uses or definition.tensor in self.required:
+            return False
+
+        def along(use: Use, exprs: Iterable[Expr], loop: Expr) -> bool:
+            table = dict(zip(definition.axes, use.indices, strict=True))
+            return any(loop in build.substitute(expr, table).axes for expr in exprs)
+
+        if traits.gathered:
+            picks = [at for at in definition.body.args if at.reads]
+            return all(use.in_fold and along(use, picks, use.loops[0]) for use in uses)
+        scales = [load for load in definition.loads if not self.traits[load.value].quantised]
+        # A scale that varies along the sum stays in the loop, which a large plain product feels.
+        return traits.quantised and all(
+            use.as_operand
+            and (
+                use.in_fold
+                or self.sizes.count(use.missing) <= TILE
+                or not along(use, scales, use.loops[-1])
+            )
+            for use in uses
+        )
 
     def _new_stage(self, definition: Definition, position: int) -> Use:
         use = _stored_by(definition.tensor, definition)
@@ -158,17 +185,24 @@ class _Partition:
         traits, stage = self.traits[definition.tensor], self.stages[use.root]
         stage.inlined.add(definition.tensor)
         table = dict(zip(definition.axes, use.indices, strict=True))
-        loops, as_operand = use.loops, use.as_operand and traits.view
+        loops, in_fold = use.loops, use.in_fold and not (traits.feeders or traits.wide)
         if definition.body.op == "reduce":
             bound = definition.body.args[0]
             table[bound] = build.axis(f"k{len(use.scope)}", bound.extent)
-            loops, as_operand = (*use.scope, table[bound]), traits.product is not None
+            loops = (*use.scope, table[bound])
+            bases = (self.traits[load.value].base or load.value for load in definition.loads)
+            links = any(base in self.linked and self.traits[base].feeders for base in bases)
+            in_fold = traits.product is not None and (links or bool(use.scope))
             if not use.scope and (missing := use.missing):
                 stage.inner = stage.inner or missing
         for load in definition.loads:
             indices = tuple(build.substitute_all(load.args, table))
-            operand = as_operand and (traits.view or definition.body.args[0] in load.axes)
-            read = self._split(Use(use.root, indices, use.around, loops, operand))
+            if definition.body.op == "reduce":
+                operand = traits.product is not None and definition.body.args[0] in load.axes
+            else:
+                kept = traits.quantised and self.traits[load.value].quantised
+                operand = use.as_operand and (traits.view or kept)
+            read = self._split(Use(use.root, indices, use.around, loops, operand, in_fold))
             self.uses[load.value][read] = None
             stage.reads[load.value].append(read)
             self.depths[load.value] = max(

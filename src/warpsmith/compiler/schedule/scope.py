@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import torch
 
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, Expr, node, postorder
+from warpsmith.compiler.ir.nodes import Expr, node, postorder
 from warpsmith.compiler.ir.ops import identity
+from warpsmith.compiler.schedule.operands import precision
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.tiles import (
     Kernel,
@@ -61,10 +62,11 @@ class Scope:
         if product is None:
             term = self.pad(axis, term, identity(kind, term.dtype))
             return node("across", (axis, term), term.dtype, (kind,))
-        exact = (d for d in HALVES if all(build.exact_in(x, d) for x in product[:2]))
         left, right = (self.pad(axis, operand, 0) for operand in product[:2])
         self.kernel.mention("matrix products")
-        dot = node("dot", (axis, left, right), term.dtype, ("dot", operands or next(exact, None)))
+        dot = node(
+            "dot", (axis, left, right), term.dtype, ("dot", precision(product[:2], operands))
+        )
         return build.mul(dot, product.outside)
 
     def across_all(self, kind: str, value: Expr) -> Expr:

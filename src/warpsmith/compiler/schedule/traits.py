@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from warpsmith.compiler.ir.nodes import Expr, Tensor, postorder
+from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor, postorder
 from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.schedule.operands import as_scaled
 from warpsmith.compiler.schedule.products import Factored, as_product, as_vector_product
 from warpsmith.compiler.schedule.sizes import Sizes
 
@@ -31,6 +32,8 @@ class Traits:
     contraction: int = 0  # the longest sum of those
     normalised: bool = False  # it uses a reduction of something as large as itself
     reduced: frozenset[Tensor] = frozenset()  # the matrices that it is a reduction of
+    gathered: bool = False  # elements picked by indices that are data, or a view of such
+    quantised: bool = False  # FP8 elements, perhaps widened and scaled
 
 
 def operation_cost(expr: Expr) -> int:
@@ -45,7 +48,9 @@ def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, T
         for load in definition.loads:
             if load.value not in table:
                 table[load.value] = Traits(
-                    sizes.count(load.value.shape), sources=frozenset([load.value])
+                    sizes.count(load.value.shape),
+                    sources=frozenset([load.value]),
+                    quantised=load.value.dtype in FP8,
                 )
         table[definition.tensor] = _traits(definition, table, sizes)
     return table
@@ -78,6 +83,9 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
         )
     peers = [t for t in bases.values() if t.count * 2 > count]
     smaller = [t for t in bases.values() if t.count * 2 <= count]
+    scaled = as_scaled(
+        body, definition.tensor.dtype, lambda e: e.op == "load" and table[e.value].quantised
+    )
     return Traits(
         count,
         view,
@@ -93,6 +101,8 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
         contraction=max((t.contraction for t in peers if t.count < 16 * count), default=0),
         normalised=any(t.normalised for t in peers) or any(t.reduces for t in smaller),
         reduced=frozenset().union(*(t.reduced for t in peers)),
+        gathered=body.op == "load" and (not view or table[body.value].gathered),
+        quantised=scaled is not None,
     )
 
 
