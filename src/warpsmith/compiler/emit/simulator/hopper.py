@@ -157,7 +157,9 @@ def warpgroup_mma(
     me.pause()
     reads = [x.begin(shared.WGMMA) for x in (a, b) if isinstance(x, Shared)]
     # Computing it now is sound: any write to an operand before the wait is an error.
-    total = _factor(a) @ _factor(b) + (start.data if use_acc else 0)
+    # Thin strips keep BLAS on one thread; its pool crawls on a busy machine.
+    strips = _factor(a).reshape(-1, 4, a.shape[1]) @ _factor(b)
+    total = strips.reshape(start.shape) + (start.data if use_acc else 0)
     me.products.append(UnfinishedProduct(Tensor(start.dtype.convert(total), start.dtype), reads))
     return me.products[-1] if is_async else warpgroup_mma_wait(0, me.products[-1:])
 

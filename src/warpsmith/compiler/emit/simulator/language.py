@@ -200,6 +200,7 @@ NAMES: dict[str, Any] = {
     "range": loop, "static_range": range, "static_assert": _assert, "device_assert": _assert,
     "assume": _assert, "thread_barrier": lambda: None, "barrier": lambda: None,
     "abs": lambda x: to_tensor(x)._moved(np.abs(to_tensor(x).data)),
+    "trans": lambda input, *dims: input.permute(*dims),
     "cdiv": lambda x, div: (x + div - 1) // div,
     "zeros": lambda shape, dtype, layout=None: full(shape, 0, dtype),
     "zeros_like": lambda input, dtype=None: full(input.shape, 0, dtype or input.dtype),

@@ -20,7 +20,10 @@ from warpsmith.compiler.emit.simulator.tensors import Tensor, to_tensor
 
 def simulate(text: str, name: str, programs: int, args: Sequence[object], seed: int = 0) -> None:
     """Runs the kernel `name` of the module `text` on CPU tensors, one program after another."""
-    kernel = _execute(text).get(name)
+    try:
+        kernel = _execute(text).get(name)
+    except Exception as error:
+        raise SimulationError(f"the module of `{name}` does not load: {error!r}") from error
     if not inspect.isfunction(kernel):
         raise SimulationError(f"the text defines no function `{name}`")
     parameters = list(inspect.signature(kernel).parameters.values())
@@ -118,9 +121,7 @@ def constexpr(value: object) -> object:
 
 class _Module(types.SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        raise SimulationError(f"the simulator does not know `{name}`")
+        raise AttributeError(f"the simulator does not know `{name}`")
 
 
 def _module(*functions: Any, **names: Any) -> _Module:
@@ -148,6 +149,9 @@ _HOPPER = _module(
     tma=_module(
         hopper.async_copy_global_to_shared, hopper.async_copy_shared_to_global, hopper.store_wait,
         tensor_descriptor=hopper.TensorMap,
+        # Their names in later versions of Triton.
+        async_load=hopper.async_copy_global_to_shared,
+        async_store=hopper.async_copy_shared_to_global,
     ),
 )  # fmt: skip
 _LANGUAGE = _module(

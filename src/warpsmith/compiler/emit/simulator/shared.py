@@ -37,7 +37,7 @@ class NVMMASharedLayout:
 def storage_order(shape: Sequence[int], layout: object) -> np.ndarray:
     """Each element's position. A tile is a run of column blocks, each one swizzle wide."""
     shape = [int(n) for n in shape]
-    order = np.arange(math.prod(shape))
+    order: np.ndarray = np.arange(math.prod(shape))
     if not isinstance(layout, NVMMASharedLayout):
         return order.reshape(shape)
     require(len(shape) >= layout.rank, f"a layout of rank {layout.rank} does not fit {shape}")
@@ -151,6 +151,8 @@ class Shared:
         fits = self.start + at.size * dtype.itemsize <= len(self.allocation.bytes)
         require(fits, f"{dtype}{list(at.shape)} is out of bounds for its allocation")
         return Shared(self.allocation, dtype, at, layout)
+
+    reinterpret = _reinterpret  # its name in later versions of Triton
 
     def _keep_alive(self) -> None:
         """Allocations never share memory here."""
