@@ -14,6 +14,11 @@ from warpsmith.compiler.schedule.tiling import Shape, TorchTiling
 ROLLED = Schedule(16, 16, 16, 16, descriptors=True, shape=Shape(whole=16))
 SPLIT = Schedule(16, 16, 16, 16, shape=Shape(whole=16, splits=3))
 ROUTES = {"torch": ("torch", ROLLED), "triton": ("triton", ROLLED), "split": ("triton", SPLIT)}
+TWO_WAY = {
+    "torch": ROUTES["torch"],
+    "two-way": ("triton", ROLLED.reshaped(band=16)),
+    "two-way split": ("triton", SPLIT.reshaped(band=16)),
+}
 
 
 @contextlib.contextmanager
@@ -36,7 +41,7 @@ def small_tiles(schedule):
 
 def tiled(function, inputs, route):
     """The function compiled with small tiles for these inputs, and its kernels."""
-    emitter, schedule = ROUTES[route]
+    emitter, schedule = (ROUTES | TWO_WAY)[route]
     # Regions with equal options share their plans; the label keeps the routes apart.
     backend = Backend(Options(rest="aten", emitter=emitter, choices={"label": route}))
     fast = torch.compile(function, backend=backend, dynamic=False)

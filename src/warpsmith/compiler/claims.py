@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from warpsmith.compiler.claim_pairs import join_pairs
 from warpsmith.compiler.frontend.fx_tools import example
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import Tensor
@@ -48,7 +49,7 @@ class Claims:
             tensor for stage in stages for tensor in stage.stores if tensor in graph.homes
         }
         self.declined: dict[Tensor, str] = {}
-        self.claims = list(self._claims(stages))
+        self.claims = join_pairs(list(self._claims(stages)), self.traits, ranks, required)
 
     def _planning_sizes(self) -> dict[str, int]:
         """The traced call may be a short one; regions must be drawn for the long ones too."""

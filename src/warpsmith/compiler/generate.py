@@ -1,7 +1,9 @@
 """From fused expressions and a schedule to steps: tile, lower, emit."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -52,9 +54,14 @@ class Generator:
         )
         if lowered.kernel.summarises and scores < SMALL_SCORES:
             lowered = lower(TorchTiling(fused, self.sizes, Shape(skip=False)), self._scratch)
+        budget = GPU_TILE if self.device.is_gpu else CPU_TILE
+        if fused.columns and not lowered.kernel.surely_skips:
+            with contextlib.suppress(Unsupported):
+                shape = Shape(band=math.isqrt(budget))
+                lowered = lower(TorchTiling(fused, self.sizes, shape), self._scratch)
         kernel = lowered.kernel
         source = _named(emit_torch(kernel, self.sizes, _UNNAMED), kernel, role)
-        blocks = torch_blocks(kernel, self.sizes, GPU_TILE if self.device.is_gpu else CPU_TILE)
+        blocks = torch_blocks(kernel, self.sizes, budget)
         return _around(lowered, Step(kernel, source, blocks, _why(kernel, role)), self.torch_steps)
 
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
@@ -97,7 +104,8 @@ class Generator:
         )
         classes = [(self.sizes(axis) - 1).bit_length() for axis in kernel.tiles]
         kinds = [(tensor.dtype, tensor in self.sizes.unaligned) for tensor in kernel.tensors()]
-        return cache.digest(source.text, str(classes), str(kinds), self.device.name)
+        columns = [self.key(fused.columns)] if fused.columns else []
+        return cache.digest(source.text, str(classes), str(kinds), self.device.name, *columns)
 
     def triton_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
         lowered = self._lowered(fused, schedule.shape)
@@ -121,16 +129,18 @@ class Generator:
             )
 
         def helper(part: Fused, role: str) -> list[Step]:
-            return self.triton_steps(
-                part, self.candidates(part, may_split=False).promising[0], role
-            )
+            promising, last_resort = self.candidates(part, may_split=not role)
+            # A product's other side is tuned along with it, where the same schedule suits both.
+            alike = not role and schedule in (*promising, last_resort)
+            return self.triton_steps(part, schedule if alike else promising[0], role)
 
         return _around(lowered, step, helper)
 
 
 def _around(lowered: Lowered, main: Step, helper: Callable[[Fused, str], list[Step]]) -> list[Step]:
     before = [step for part in lowered.before for step in helper(part, "summary")]
-    return [*before, main, *(step for part in lowered.after for step in helper(part, "merge"))]
+    after = [step for part in lowered.after for step in helper(part, "merge")]
+    return [*before, main, *after, *(helper(lowered.apart, "") if lowered.apart else ())]
 
 
 def _kind(kernel: Kernel) -> str:

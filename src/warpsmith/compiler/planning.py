@@ -16,6 +16,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
+from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
@@ -105,6 +106,7 @@ def _fuse(plan: Plan) -> None:
     for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
         if sizes.count(stage.axes):
             plan.fused.append(fuse(stage, definitions, sizes))
+    plan.fused = pair_crossings(plan.fused, sizes)
 
 
 def _schedule(
@@ -124,7 +126,7 @@ def _schedule(
         steps = _steps(fused, emitter, search)
         plan.steps += steps
         if known is not None and tensors and fused is not plan.fused[-1]:
-            stored = [target.value for target in fused.targets]
+            stored = fused.written()
             run = Bound(steps, list(known), stored, plan.sizes, tensors[0].device)
             known.update(zip(stored, run(list(known.values())), strict=True))
     plan.choices = search.choices

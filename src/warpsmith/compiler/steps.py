@@ -67,8 +67,6 @@ class Step:
         count = math.prod(
             -(-host_value(a.extent, values) // self.blocks.get(a, 1)) for a in self.kernel.grid
         )
-        if self.kernel.worker is not None:
-            count = min(count, host_value(self.kernel.worker.extent, values))
         if self.emitter == "torch":
             function = getattr(load_module(source.text), source.name)
 

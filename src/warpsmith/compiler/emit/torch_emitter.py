@@ -46,6 +46,10 @@ class _TorchEmitter(Emitter):
                 loops.enter_context(
                     self._tiles(axis, f"range(0, {self.length(axis)}, {self.block(axis)})")
                 )
+            if bands := self.kernel.bands:
+                start, stop = self._ends(bands.axis)
+                self.line(f"{start} = {bands.rows.value}_start // {self.block(bands.rows)}")
+                self.line(f"{stop} = {start} + 1")
             self.statements(self.kernel.body)
         source = self.source
         parameters = ", ".join([*source.tensors, *source.scalars, *source.blocks])

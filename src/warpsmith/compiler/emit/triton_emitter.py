@@ -116,6 +116,10 @@ class TritonEmitter(Emitter):
         else:
             self.line(f"{name}_start = {tile} * {self.block(axis)}")
             self.line(f"{name} = {name}_start + {lanes}")
+        if (bands := self.kernel.bands) and axis is bands.rows:
+            self.line(f"{bands.axis.value} = {tile}")  # past the end, if a block runs several
+            self.line(f"{bands.axis.value}_inside = {name}_start < {self.length(axis)}")
+            self.padded.add(bands.axis)
         self.padded.discard(axis)
         if padded:
             self.padded.add(axis)
@@ -299,7 +303,8 @@ class TritonEmitter(Emitter):
                 scaled = "" if stride is build.ONE else f" * {self.scalar(stride)}"
                 terms.append(Value(value.text + scaled, value.dims))
         dims = self.kernel.dims(access.axes)
-        masks = [Value(f"{axis.value}_inside", (axis,)) for axis in dims if axis in self.padded]
+        padded = (axis for axis in self.kernel.tiles if axis in access.axes & self.padded)
+        masks = [Value(f"{axis.value}_inside", self.kernel.dims(axis.axes)) for axis in padded]
         masks += [
             test
             for at, extent in unproven(access, self.sizes)

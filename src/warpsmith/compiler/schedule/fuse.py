@@ -26,11 +26,19 @@ class Fused:
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
     sources: tuple[str, ...] = ()
+    # Work that follows, and reduces the same product along its other side. It has its own axes.
+    columns: "Fused | None" = None
+
+    def parts(self) -> list["Fused"]:
+        return [self, self.columns] if self.columns else [self]
+
+    def written(self) -> list[Tensor]:
+        return [target.value for part in self.parts() for target in part.targets]
 
     def substitute(self, table: Mapping[Expr, Expr], axes: Iterable[Expr]) -> "Fused":
         exprs = build.substitute_all([*self.targets, *self.values], table)
-        count = len(self.targets)
-        return Fused(tuple(axes), tuple(exprs[:count]), tuple(exprs[count:]), self.sources)
+        targets, values = tuple(exprs[: len(self.targets)]), tuple(exprs[len(self.targets) :])
+        return Fused(tuple(axes), targets, values, self.sources, self.columns)
 
     def __str__(self) -> str:
         show = Printer(self.values)
@@ -38,6 +46,8 @@ class Fused:
         for target, value in zip(self.targets, self.values, strict=True):
             line = f"{show(target)} = {show(value)}"
             lines += [*show.take(), line]
+        if self.columns:
+            lines += ["# along the other side of the same product:", str(self.columns)]
         return "\n".join(lines)
 
 

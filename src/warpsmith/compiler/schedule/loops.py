@@ -13,7 +13,7 @@ from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.spans import END
 from warpsmith.compiler.schedule.summaries import Summaries
-from warpsmith.compiler.schedule.tiles import Assign, Loop, Sorting, block, length
+from warpsmith.compiler.schedule.tiles import Assign, Loop, Sorting, Store, block, length
 from warpsmith.compiler.schedule.tiling import Tiling
 
 TILE_NUMBER = torch.int32
@@ -23,13 +23,25 @@ Resolve = Callable[[Sequence[Expr], Scope], list[Expr]]
 
 
 class FoldLoops:
-    """`pieces`, if given, is a grid axis whose blocks share the tiles between them."""
+    """`pieces`, if given, is a grid axis whose blocks share the tiles between them.
 
-    def __init__(self, fold: Fold, scope: Scope, resolve: Resolve, pieces: Expr | None = None):
+    Every tile also runs the stores `beside`, with which it shares its products.
+    """
+
+    def __init__(
+        self,
+        fold: Fold,
+        scope: Scope,
+        resolve: Resolve,
+        pieces: Expr | None = None,
+        beside: Sequence[Store] = (),
+    ):
         self.scope, self.resolve, self.axis = scope, resolve, fold.axis
         self.tile = scope.kernel.tiles[fold.axis]
         # Whatever the terms need that does not vary along the fold comes first.
-        parts = resolve([e for state in fold.states for e in (state.term, state.carried)], scope)
+        self.beside = list(beside)
+        parts = [e for state in fold.states for e in (state.term, state.carried)]
+        parts, self.beside = self._with_stores(parts, scope)
         settled = zip(fold.states, parts[::2], parts[1::2], strict=True)
         states = [dataclasses.replace(s, term=term, carried=old) for s, term, old in settled]
         self.fold = dataclasses.replace(fold, states=states)
@@ -44,20 +56,26 @@ class FoldLoops:
         self.spans = None if pieces is None else ((self.start, self.stop),)
         self.sorting: Sorting | None = None
 
+    def _with_stores(self, exprs: list[Expr], scope: Scope) -> tuple[list[Expr], list[Store]]:
+        """Resolve `exprs` and the stores' values together, so that nothing is computed twice."""
+        found = self.resolve([*exprs, *(store.value for store in self.beside)], scope)
+        pairs = zip(self.beside, found[len(exprs) :], strict=True)
+        return found[: len(exprs)], [Store(store.target, value) for store, value in pairs]
+
     def emit(self, tiling: Tiling, summaries: Summaries) -> None:
         if tiling.on_gpu and not tiling.has_product and self._fits_lanes():
             self._in_lanes()
             return
         self.scope.body.append(Assign({state.var: state.start for state in self.fold.states}))
         costly = self.tile.knob == "fold" and tiling.has_product
-        may_skip = costly and tiling.shape.skip and not self.scope.nested
+        may_skip = costly and tiling.shape.skip and not (self.scope.nested or self.beside)
         may_skip = may_skip and tiling.sizes.holds(build.apply("lt", self.axis.extent, END))
         if skipping := may_skip and plan_skipping(self.fold, summaries, tiling.shape.watch):
             self._skipping(skipping)
         elif costly and self.tile.padded:
             full = build.apply("truncdiv", length(self.axis), block(self.axis))
             full = _clamp(_number(full), self.start, self.stop)
-            self.sorting = Sorting(*[self.start] * 3, full, self.stop, self.stop)
+            self.sorting = Sorting(self.start, self.start, self.start, full, self.stop, self.stop)
             self._loop(((self.start, full),), padded=False)
             self._loop(((full, self.stop),), "the last tile, if it overhangs", rare=True)
         else:
@@ -99,8 +117,8 @@ class FoldLoops:
             return inner.across(state.kind, self.axis, term, state.operands)
 
         update = self.fold.update(across)
-        values = self.resolve(list(update.values()), inner)
-        inner.body.append(Assign(dict(zip(update, values, strict=True))))
+        values, stores = self._with_stores(list(update.values()), inner)
+        inner.body += [*stores, Assign(dict(zip(update, values, strict=True)))]
         body = tuple(inner.body)
         self.scope.add_loop(Loop(self.axis, spans, body, padded, note, rare, self.sorting))
 

@@ -14,6 +14,7 @@ from warpsmith.compiler.algebra.derive import arg_term, derive, short_axis
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
+from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.loops import FoldLoops
 from warpsmith.compiler.schedule.scope import Scope
@@ -29,6 +30,7 @@ class Lowered:
     before: list[Fused]
     kernel: Kernel
     after: list[Fused]
+    apart: Fused | None = None  # the columns' work, if it is left to a kernel of its own
 
 
 def lower(tiling: Tiling, scratch: Callable[[str], str]) -> Lowered:
@@ -48,20 +50,24 @@ class _Lowering:
         self.kernel = Kernel(self.tiles, grid, [], tiling.fused.sources)
         self.summaries = Summaries(tiling.sizes, tiling.on_gpu, scratch)
         self.numbers = itertools.count()
+        self.after: list[Fused] = []
 
     def run(self) -> Lowered:
-        fused, kernel, after = self.tiling.fused, self.kernel, []
-        if self.tiling.shape.splits > 1:
-            after.append(self._split())
+        fused, kernel, shape = self.tiling.fused, self.kernel, self.tiling.shape
+        if shape.splits > 1:
+            self.after.insert(0, self._split())
         else:
             looped = [axis for axis in fused.axes if self.tiles[axis].place == "loop"]
             self._stores(fused.targets, fused.values, looped, Scope.outermost(kernel))
+        if shape.band and not kernel.bands:
+            raise Unsupported("no other fold crosses its tiles")
         places = ("grid", "loop", "whole")
         kernel.tiles = {a: t for place in places for a, t in self.tiles.items() if t.place == place}
         ranks = (len(kernel.dims(expr.axes)) for expr in postorder(kernel.exprs()))
         if self.tiling.on_gpu and max(ranks) > 2:
             raise Unsupported("a value spans three tiled axes")
-        return Lowered(self.summaries.kernels, kernel, after)
+        apart = None if shape.band else fused.columns
+        return Lowered(self.summaries.kernels, kernel, self.after, apart)
 
     def _stores(
         self, targets: Sequence[Expr], values: Sequence[Expr], looped: Sequence[Expr], scope: Scope
@@ -87,7 +93,7 @@ class _Lowering:
                 results = {whole: self._in_tile(whole, ready[whole], scope)}
             else:
                 fold = self._derive(ready)
-                FoldLoops(fold, scope, self._resolve).emit(self.tiling, self.summaries)
+                self._run_fold(fold, scope)
                 results = fold.results
             exprs = build.replace(exprs, results)
         return exprs
@@ -136,6 +142,16 @@ class _Lowering:
             raise Unsupported("there is no loop to split")
         return self._derive({r: ready[r] for r in _peers(main, ready)})
 
+    def _run_fold(self, fold: Fold, scope: Scope, pieces: Expr | None = None) -> None:
+        beside: list[Store] = []
+        may_cross = self.tiling.shape.band and not (self.kernel.bands or scope.nested)
+        if may_cross and (
+            found := fold_columns(fold, scope, self.tiling, self.numbers, self.scratch)
+        ):
+            beside = found.stores
+            self.after.append(found.merge)
+        FoldLoops(fold, scope, self._resolve, pieces, beside).emit(self.tiling, self.summaries)
+
     def _split(self) -> Fused:
         """Fold pieces of the axis in separate blocks; return their merge, for another kernel."""
         fused, kernel, fold = self.tiling.fused, self.kernel, self._main_fold()
@@ -149,7 +165,7 @@ class _Lowering:
         used = frozenset().union(*(state.var.axes for state in fold.states))
         kernel.grid = with_pieces(kernel.grid, used)
         scope = Scope.outermost(kernel)
-        FoldLoops(fold, scope, self._resolve, pieces).emit(self.tiling, self.summaries)
+        self._run_fold(fold, scope, pieces)
         partial = {}
         for var in (state.var for state in fold.states):
             axes = with_pieces(fused.axes, var.axes)
@@ -159,4 +175,4 @@ class _Lowering:
         kernel.mention(f"split {self.tiling.shape.splits} ways")
         finished = build.replace(list(fold.results.values()), fold.merge(pieces, partial))
         values = build.replace(fused.values, dict(zip(fold.results, finished, strict=True)))
-        return dataclasses.replace(fused, values=tuple(values))
+        return dataclasses.replace(fused, values=tuple(values), columns=None)

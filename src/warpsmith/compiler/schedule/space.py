@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from warpsmith.measure.devices import Device
 
 MOST_CANDIDATES = 7
 MARGIN = 1.8
+SHARED_DEPTH = 128  # from this length of its sum, a product is dearer than a fold across rows
 MOST_PER_THREAD = 32  # elements of a tile, outside products
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
 
@@ -59,6 +60,11 @@ _PRODUCT_TILES = (
     (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (128, 64, 32, 4, 3), (64, 64, 32, 4, 3),
     (32, 32, 32, 4, 2), (16, 16, 16, 4, 1),
 )  # fmt: skip
+# Tall tiles, since a thread then holds several rows of a column, and shuffles less for it.
+_TWO_WAY_TILES = (
+    (128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (256, 128, 64, 8, 4), (128, 128, 64, 8, 3),
+    (256, 64, 64, 4, 2), (128, 64, 64, 4, 3), (128, 64, 32, 8, 3), (64, 64, 32, 4, 2),
+)  # fmt: skip
 
 
 def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, int]:
@@ -80,12 +86,17 @@ def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, i
             if not free or blocks[largest := max(free, key=blocks.__getitem__)] == 1:
                 break
             blocks[largest] //= 2
-    return blocks
+    return blocks | _band_blocks(kernel)
+
+
+def _band_blocks(kernel: Kernel) -> dict[Expr, int]:
+    return {kernel.bands.rows: kernel.bands.height} if kernel.bands else {}
 
 
 def torch_blocks(kernel: Kernel, sizes: Sizes, budget: int) -> dict[Expr, int]:
     """The largest blocks that keep each temporary within `budget` elements, and so in the cache."""
-    blocks = {axis: power_of_two(sizes(axis)) for axis in kernel.tiles}
+    fixed = _band_blocks(kernel) | ({kernel.bands.axis: 1} if kernel.bands else {})
+    blocks = {axis: power_of_two(sizes(axis)) for axis in kernel.tiles} | fixed
     nodes = postorder(kernel.exprs())
     operands = {arg for expr in nodes if expr.op == "dot" for arg in expr.args if arg.op == "load"}
     shapes = {kernel.dims(expr.axes) for expr in nodes if expr not in operands}
@@ -105,7 +116,7 @@ def torch_blocks(kernel: Kernel, sizes: Sizes, budget: int) -> dict[Expr, int]:
     for dims in sorted(shapes, key=lambda dims: (-elements(dims), [a.value for a in dims])):
         while elements(dims) > budget:
             free = [a for a in dims if kernel.tiles[a].place != "whole" and blocks[a] > 1]
-            if not free:
+            if not (free := [axis for axis in free if axis not in fixed]):
                 break
             blocks[max(free, key=urgency)] //= 2
     return {axis: size for axis, size in blocks.items() if kernel.tiles[axis].place != "whole"}
@@ -211,6 +222,27 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
         if find(base.exprs(), "dot")
         else _vector_options(base, tiling)
     )
+    chosen, last = _ranked(options, lowered, sizes, device)
+    assert last is not None
+    if base.summarises:  # data that looks like a mask may hide nothing
+        chosen = [*chosen[:4], *(schedule.reshaped(skip=False) for schedule in chosen)]
+        # Such data is one more operand, and a short loop may not repay setting up its copies.
+        chosen += [dataclasses.replace(s, descriptors=False) for s in chosen[4:6] if s.descriptors]
+    elif base.skips:
+        chosen.append(chosen[0].reshaped(skip=False))
+    if tiling.fused.columns:
+        shared, _ = _ranked(_two_way_options(base, sizes, device), lowered, sizes, device)
+        # Sharing costs shuffles and skips nothing, which a short product may not repay.
+        depth = max((sizes(dot.args[0]) for dot in find(base.exprs(), "dot")[:1]), default=0)
+        repays = shared and depth >= SHARED_DEPTH and not base.surely_skips
+        chosen = [*shared, *chosen[:2]] if repays else [*chosen, *shared[:3]]
+    return Candidates(chosen, dataclasses.replace(last, descriptors=False))
+
+
+def _ranked(
+    options: Iterable[Schedule], lowered: Lowerer, sizes: Sizes, device: Device
+) -> tuple[list[Schedule], Schedule | None]:
+    """The options that are worth timing, and the last one that fits."""
     found: dict[object, tuple[Schedule, Cost]] = {}
     for option in options:
         for schedule in _with_splits(option, lowered, sizes, device):
@@ -219,18 +251,14 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
             blocks = tuple(gpu_blocks(kernel, schedule, sizes).values())
             key = (blocks, schedule.warps, schedule.stages, schedule.shape)
             found.setdefault(key, (schedule, estimate(kernel, schedule, sizes, device)))
+    if not found:
+        return [], None
     fitting = [pair for pair in found.values() if pair[1].fits] or list(found.values())[-1:]
     best = max(min(cost.seconds for _, cost in fitting), 1e-9)
     # The lists are in the order that experience suggests; the model overrules only by a margin.
     grades = {s: int(math.log(max(cost.seconds / best, 1), MARGIN)) for s, cost in fitting}
     chosen = [s for s in sorted(grades, key=grades.__getitem__) if grades[s] < 2][:MOST_CANDIDATES]
-    if base.summarises:  # data that looks like a mask may hide nothing
-        chosen = [*chosen[:4], *(schedule.reshaped(skip=False) for schedule in chosen)]
-        # Such data is one more operand, and a short loop may not repay setting up its copies.
-        chosen += [dataclasses.replace(s, descriptors=False) for s in chosen[4:6] if s.descriptors]
-    elif base.skips:
-        chosen.append(chosen[0].reshaped(skip=False))
-    return Candidates(chosen, dataclasses.replace(fitting[-1][0], descriptors=False))
+    return chosen, fitting[-1][0]
 
 
 def _with_splits(
@@ -264,6 +292,14 @@ def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
     for rows, other, depth, warps, stages in _PRODUCT_TILES if inner_loop else _FOLD_TILES:
         cols = 256 if "fold" in knobs and other > 32 else other
         yield Schedule(rows, cols, other, depth, warps, stages, descriptors)
+
+
+def _two_way_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[Schedule]:
+    count = sizes.count(axis for axis, tile in kernel.tiles.items() if tile.knob == "rows")
+    for rows, fold, depth, warps, stages in _TWO_WAY_TILES:
+        if rows <= max(power_of_two(count), 64):
+            descriptors = device.capability >= 90
+            yield Schedule(rows, fold, fold, depth, warps, stages, descriptors, Shape(band=rows))
 
 
 def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:

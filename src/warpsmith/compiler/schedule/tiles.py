@@ -92,6 +92,14 @@ class Loop:
 Statement = Let | Assign | Store | Loop
 
 
+class Bands(NamedTuple):
+    """Each block takes exactly `height` of the `rows`, and `axis` is that tile's number."""
+
+    rows: Expr
+    axis: Expr  # it has a tile, but is no part of the grid
+    height: int
+
+
 @dataclass
 class Kernel:
     tiles: dict[Expr, Tile]  # in the order of a tile's dimensions
@@ -103,8 +111,12 @@ class Kernel:
     skips: bool = False  # it leaves out masked tiles
     summarises: bool = False  # it needs a summary of a mask for that
     watched: list[Tensor] = field(default_factory=list)  # its proofs take these to be finite
-    # An axis over resident blocks, each of which runs many places of the grid, one after another.
-    worker: Expr | None = None
+    bands: Bands | None = None  # it stores partial results for each block of rows
+
+    @property
+    def surely_skips(self) -> bool:
+        """Data that only looks like a mask may hide nothing."""
+        return self.skips and not self.summarises
 
     def mention(self, feature: str) -> None:
         if feature not in self.features:
@@ -133,6 +145,8 @@ class Kernel:
             f"{tile.place} {axis.value} < {show(axis.extent)}, block: {tile.knob}"
             for axis, tile in self.tiles.items()
         ]
+        if bands := self.bands:
+            head.append(f"{bands.axis.value} = {bands.rows.value} // {bands.height}")
         return "\n".join([*head, *_lines(self.body, show, "")])
 
 

@@ -25,6 +25,7 @@ class Shape:
     splits: int = 1  # how many blocks share the main fold
     skip: bool = True
     watch: bool = False  # the kernel itself checks that what it skips is finite
+    band: int = 0  # rows a block, if the kernel is to fold `Fused.columns` too
 
 
 def power_of_two(n: int) -> int:
