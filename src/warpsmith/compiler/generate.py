@@ -2,22 +2,28 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
+import re
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warpsmith.base import cache
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.hopper.design import Design
+from warpsmith.compiler.emit.hopper.kernel import emit_hopper
 from warpsmith.compiler.emit.source import Source
 from warpsmith.compiler.emit.torch_emitter import emit_torch
 from warpsmith.compiler.emit.triton_emitter import emit_triton
 from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
+from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import (
     Candidates,
+    Lowerer,
     Schedule,
     gpu_blocks,
     gpu_candidates,
@@ -25,12 +31,13 @@ from warpsmith.compiler.schedule.space import (
 )
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
-from warpsmith.compiler.steps import Step
+from warpsmith.compiler.steps import HopperStep, Step
 from warpsmith.measure.devices import Device
 
 CPU_TILE = 2**18  # elements: a few such tiles fit a core's cache
 GPU_TILE = 2**24  # for PyTorch tiles on a GPU, where each operation is a launch
 SMALL_SCORES = 2**21  # below this, a summary of a mask costs more than it can save
+PIPELINED_WORK = 2**30  # multiplications; below this, a pipeline hardly repays its start
 _UNNAMED = "ws_unnamed"
 
 
@@ -41,7 +48,9 @@ class Generator:
     tf32: bool = False
     interpreted: bool = False
     index: int | None = None  # which GPU
+    emitter: str | None = None  # None offers the schedules of both GPU emitters
     lowerings: dict[tuple[Fused, Shape], Lowered | Unsupported] = field(default_factory=dict)
+    offers: dict[Fused, tuple[list[Schedule], str | None]] = field(default_factory=dict)
     numbers: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
 
     def _scratch(self, wish: str) -> str:
@@ -62,7 +71,8 @@ class Generator:
         kernel = lowered.kernel
         source = _named(emit_torch(kernel, self.sizes, _UNNAMED), kernel, role)
         blocks = torch_blocks(kernel, self.sizes, budget)
-        return _around(lowered, Step(kernel, source, blocks, _why(kernel, role)), self.torch_steps)
+        step = Step(kernel, source, blocks, _why(kernel, role))
+        return _around(lowered, [step], self.torch_steps)
 
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
         if (fused, shape) not in self.lowerings:
@@ -77,7 +87,7 @@ class Generator:
             raise found
         return found
 
-    def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
+    def _lowerer(self, fused: Fused, may_split: bool) -> Lowerer:
         def lowered(shape: Shape) -> Kernel | None:
             try:
                 if shape.splits == 1 or may_split:
@@ -89,7 +99,47 @@ class Generator:
                     raise
             return None
 
-        return gpu_candidates(GpuTiling(fused, self.sizes, Shape()), lowered, self.device)
+        return lowered
+
+    def _triton_candidates(self, fused: Fused, may_split: bool) -> Candidates:
+        tiling = GpuTiling(fused, self.sizes, Shape())
+        return gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
+
+    def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
+        triton = self._triton_candidates(fused, may_split)
+        hopper = self.pipelines(fused)[0] if may_split else []
+        if not hopper:
+            return triton
+        kernel = self._lowered(fused, Shape()).kernel
+        rows = self.sizes(kernel.dims(frozenset(kernel.grid))[0])
+        dots = find(kernel.exprs(), "dot")
+        work = max(self.sizes.count({*kernel.grid, *dot.axes, dot.args[0]}) for dot in dots)
+        if self.emitter == "hopper":
+            return Candidates(hopper, triton.last_resort)
+        if rows < GROUP_ROWS or work < PIPELINED_WORK:
+            return Candidates([*triton.promising, *hopper[:2]], triton.last_resort)
+        rivals = [s for s in triton.promising if not s.shape.skip][:1]
+        return Candidates([*hopper, *triton.promising[:2], *rivals], triton.last_resort)
+
+    def pipelines(self, fused: Fused) -> tuple[list[Schedule], str | None]:
+        """The `hopper` emitter's schedules, or else why it leaves a kernel with products."""
+        kernel = self._lowered(fused, Shape()).kernel
+        if self.emitter == "triton" or not find(kernel.exprs(), "dot"):
+            return [], None
+        if self.device.capability != 90:
+            return [], "hopper: this GPU is no H100 or H200" if self.emitter else None
+        if fused not in self.offers:
+            lowered, check = self._lowerer(fused, True), functools.partial(self._design, fused)
+            try:
+                found = pipeline_candidates(lowered, bool(fused.columns), self.sizes, self.device, check)
+                self.offers[fused] = found, None
+            except Unsupported as why:
+                self.offers[fused] = [], f"hopper: {why}"
+        return self.offers[fused]
+
+    def _design(self, fused: Fused, schedule: Schedule) -> Design:
+        kernel = self._lowered(fused, schedule.shape).kernel
+        return Design(kernel, schedule, self.sizes, self.device, self._scratch)
 
     def key(self, fused: Fused) -> str:
         """Names a kernel and its size class, whatever program it came from."""
@@ -107,9 +157,42 @@ class Generator:
         columns = [self.key(fused.columns)] if fused.columns else []
         return cache.digest(source.text, str(classes), str(kinds), self.device.name, *columns)
 
-    def triton_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
+    def gpu_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
+        def helper(part: Fused, role: str) -> list[Step]:
+            promising, last_resort = self.candidates(part, may_split=not role)
+            # A product's other side is tuned along with it, where the same schedule suits both.
+            alike = not role and schedule in (*promising, last_resort)
+            return self.gpu_steps(part, schedule if alike else promising[0], role)
+
         lowered = self._lowered(fused, schedule.shape)
-        kernel = lowered.kernel
+        if schedule.pipeline is None:
+            return _around(lowered, [self._triton_step(lowered.kernel, schedule, role)], helper)
+        design = self._design(fused, schedule)
+        copies = [step for part in design.operands.before for step in helper(part, "operand")]
+        return _around(lowered, [*copies, self._hopper_step(design, schedule)], helper)
+
+    def _hopper_step(self, design: Design, schedule: Schedule) -> Step:
+        kernel, options = design.kernel, {"num_warps": 4}
+        source = _named(emit_hopper(design, _UNNAMED), kernel, "")
+        step = HopperStep(
+            kernel,
+            source,
+            design.blocks,
+            _why(kernel, ""),
+            options,
+            processors=self.device.processors,
+            schedule=schedule,
+        )
+        if not self.interpreted:
+            from warpsmith.compiler.emit.hopper.runtime import GluonBinaries, respelt
+
+            source.text = respelt(source.text)
+            step.binaries = GluonBinaries(
+                source, step.blocks, self.sizes.unaligned, options, self.device, self.index
+            )
+        return step
+
+    def _triton_step(self, kernel: Kernel, schedule: Schedule, role: str) -> Step:
         source = emit_triton(
             kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32
         )
@@ -127,20 +210,15 @@ class Generator:
             step.binaries = Binaries(
                 source, step.blocks, self.sizes.unaligned, options, self.device, self.index
             )
-
-        def helper(part: Fused, role: str) -> list[Step]:
-            promising, last_resort = self.candidates(part, may_split=not role)
-            # A product's other side is tuned along with it, where the same schedule suits both.
-            alike = not role and schedule in (*promising, last_resort)
-            return self.triton_steps(part, schedule if alike else promising[0], role)
-
-        return _around(lowered, step, helper)
+        return step
 
 
-def _around(lowered: Lowered, main: Step, helper: Callable[[Fused, str], list[Step]]) -> list[Step]:
+def _around(
+    lowered: Lowered, main: list[Step], helper: Callable[[Fused, str], list[Step]]
+) -> list[Step]:
     before = [step for part in lowered.before for step in helper(part, "summary")]
     after = [step for part in lowered.after for step in helper(part, "merge")]
-    return [*before, main, *after, *(helper(lowered.apart, "") if lowered.apart else ())]
+    return [*before, *main, *after, *(helper(lowered.apart, "") if lowered.apart else ())]
 
 
 def _kind(kernel: Kernel) -> str:
@@ -152,7 +230,7 @@ def _kind(kernel: Kernel) -> str:
 def _named(source: Source, kernel: Kernel, role: str) -> Source:
     code = "\n".join(line for line in source.text.splitlines() if not line.startswith("#"))
     source.name = f"ws_{role or _kind(kernel)}_{cache.digest(code)[:6]}"
-    source.text = source.text.replace(f"def {_UNNAMED}(", f"def {source.name}(")
+    source.text = re.sub(rf"(?m)^( *(?:def |\())?{_UNNAMED}", rf"\1{source.name}", source.text)
     return source
 
 
@@ -160,6 +238,7 @@ def _why(kernel: Kernel, role: str) -> str:
     if role:
         return {
             "summary": "finds what the next kernel may skip",
+            "operand": "lays out an operand for the next kernel's copy engine",
             "merge": "merges the pieces of a split fold",
         }[role]
     plain = {

@@ -8,12 +8,15 @@ from typing import Any
 
 from warpsmith.base.errors import InputError
 
+EMITTERS = ("hopper", "triton", "torch")
+
 
 @dataclass(frozen=True)
 class Options:
-    """None picks by device: on a GPU `rest="inductor"` and `emitter="triton"`.
+    """None picks by device: on a GPU `rest="inductor"`, and the faster of the GPU emitters.
 
-    `emitter="triton"` on CPU tensors runs Triton's interpreter, which is for checking only.
+    On CPU tensors `emitter="triton"` runs Triton's interpreter and `emitter="hopper"` a simulator,
+    which are for checking only.
     """
 
     rest: str | None = None
@@ -22,10 +25,11 @@ class Options:
     choices: Mapping[str, Any] | None = None  # schedules found earlier, used with no search
 
     def __post_init__(self) -> None:
-        for name, allowed in (("rest", ("inductor", "aten")), ("emitter", ("triton", "torch"))):
+        for name, allowed in (("rest", ("inductor", "aten")), ("emitter", EMITTERS)):
             if (value := getattr(self, name)) not in (None, *allowed):
+                *others, last = map(repr, allowed)
                 raise InputError(
-                    f"option {name}={value!r} is unknown: use {allowed[0]!r} or {allowed[1]!r}"
+                    f"option {name}={value!r} is unknown: use {', '.join(others)} or {last}"
                 )
         if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds <= math.inf:
             raise InputError(

@@ -113,13 +113,12 @@ def _schedule(
     plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool
 ) -> None:
     emitter = options.emitter or ("triton" if device.is_gpu else "torch")
-    interpreted = emitter == "triton" and not device.is_gpu
+    interpreted = emitter != "torch" and not device.is_gpu
     index = torch.cuda.current_device() if device.is_gpu and tensors is not None else None
-    generator = Generator(
-        plan.sizes, CATALOGUE["h100"] if interpreted else device, tf32, interpreted, index
-    )
+    target = CATALOGUE["h100"] if interpreted else device
+    generator = Generator(plan.sizes, target, tf32, interpreted, index, options.emitter)
     known: dict[Tensor, torch.Tensor] | None = None
-    if tensors and device.is_gpu and emitter == "triton":
+    if tensors and device.is_gpu and emitter != "torch":
         known = dict(zip(plan.program.inputs, tensors, strict=True))
     search = Search(generator, options, known)
     for fused in plan.fused:
@@ -135,7 +134,7 @@ def _schedule(
 def _steps(fused: Fused, emitter: str, search: Search) -> list[Step]:
     """A failing emitter falls to the next, and each step says so."""
     fallback = None
-    if emitter == "triton":
+    if emitter != "torch":
         try:
             if importlib.util.find_spec("triton") is None:
                 raise Unsupported("Triton is not installed")

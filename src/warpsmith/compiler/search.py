@@ -14,10 +14,10 @@ import torch
 from warpsmith.base import cache
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.generate import Generator
-from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.nodes import Tensor, find
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
-from warpsmith.compiler.schedule.space import Candidates, Schedule
+from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.compiler.version import compiler_version
@@ -35,15 +35,29 @@ class Search:
     ):
         self.generator, self.options, self.tensors = generator, options, tensors
         self.choices: dict[str, Any] = {}
+        self.failures: dict[Fused, str] = {}
 
     def best(self, fused: Fused) -> list[Step]:
+        steps = self._chosen(fused)
+        if all(step.emitter != "hopper" for step in steps):
+            reason = self.generator.pipelines(fused)[1] or self.failures.get(fused)
+            for step in steps:
+                step.fallback = reason if find(step.kernel.exprs(), "dot") else None
+        return steps
+
+    def _drop(self, fused: Fused, schedule: Schedule, error: object) -> None:
+        log.info("dropped %s: %s", schedule, error)
+        if schedule.pipeline is not None:
+            self.failures.setdefault(fused, f"hopper: {_last_line(error)}")
+
+    def _chosen(self, fused: Fused) -> list[Step]:
         key = self.generator.key(fused)
         given = self.options.choices
         if given is not None or self.tensors is None or not self.options.tune_seconds:
             return self._replay(fused, key, (given or {}).get(key)) or self._first(fused, key)
         from warpsmith.compiler.emit.triton_runtime import VERSION
 
-        entry = cache.digest(key, compiler_version(), VERSION)
+        entry = cache.digest(key, compiler_version(), VERSION, str(self.options.emitter))
         if steps := self._replay(fused, key, cache.read("schedules", entry)):
             return steps
         with cache.lock("schedules", entry):
@@ -57,8 +71,10 @@ class Search:
         if stored is None:
             return None
         try:
-            schedule = Schedule(**{**stored, "shape": Shape(**stored["shape"])})
-            steps = self.generator.triton_steps(fused, schedule)
+            pipeline = Pipeline(**stored["pipeline"]) if stored.get("pipeline") else None
+            shape = Shape(**stored["shape"])
+            schedule = Schedule(**{**stored, "shape": shape, "pipeline": pipeline})
+            steps = self.generator.gpu_steps(fused, schedule)
             self._compile(steps)
         except Exception as error:  # an entry that no longer works is searched for again
             log.info("a stored schedule is of no use: %s", error)
@@ -71,22 +87,21 @@ class Search:
         promising, last_resort = candidates or self.generator.candidates(fused)
         for schedule in (*promising, last_resort):
             try:
-                steps = self.generator.triton_steps(fused, schedule)
+                steps = self.generator.gpu_steps(fused, schedule)
                 self._compile(steps)
             except Exception as error:  # Triton fails in many ways; the next schedule may not
-                log.info("dropped %s: %s", schedule, error)
+                self._drop(fused, schedule, error)
                 failure = error
             else:
                 self.choices[key] = dataclasses.asdict(schedule)
                 return steps
-        lines = str(failure).strip().splitlines() or [type(failure).__name__]
-        raise Unsupported(f"no Triton schedule compiled: {lines[-1]}") from failure
+        raise Unsupported(f"no Triton schedule compiled: {_last_line(failure)}") from failure
 
     def _try(self, fused: Fused, schedule: Schedule) -> list[Step] | None:
         try:
-            return self.generator.triton_steps(fused, schedule)
+            return self.generator.gpu_steps(fused, schedule)
         except Unsupported as why:
-            log.debug("%s: %s", schedule, why)
+            self._drop(fused, schedule, why)
             return None
 
     def _compile(self, steps: Sequence[Step]) -> None:
@@ -115,7 +130,7 @@ class Search:
             or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES
         ):
             return self._first(fused, key, candidates)
-        ready = self._compile_all(plans)
+        ready = self._compile_all(fused, plans)
         if not ready:
             return self._first(fused, key, candidates)
         inputs, values = list(self.tensors), list(self.tensors.values())
@@ -136,7 +151,7 @@ class Search:
         self.choices[key] = dataclasses.asdict(winner)
         return plans[winner]
 
-    def _compile_all(self, plans: Mapping[Schedule, list[Step]]) -> list[Schedule]:
+    def _compile_all(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> list[Schedule]:
         """The schedules that compile within the time allowed, in their order."""
         deadline = time.monotonic() + self.options.tune_seconds
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -152,9 +167,15 @@ class Search:
             pool.shutdown(cancel_futures=True)
         ready = []
         for schedule, group in jobs.items():
-            errors = [job.cancelled() or job.exception() for job in group]
-            if any(errors):
-                log.info("dropped %s: %s", schedule, errors)
+            errors = ("no time was left" if job.cancelled() else job.exception() for job in group)
+            if error := next(filter(None, errors), None):
+                self._drop(fused, schedule, error)
             else:
                 ready.append(schedule)
+        if any(schedule.pipeline for schedule in ready):
+            self.failures.pop(fused, None)
         return ready
+
+
+def _last_line(error: object) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1]

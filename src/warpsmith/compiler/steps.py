@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from warpsmith.compiler.emit.source import Source, Window
 from warpsmith.compiler.ir.build import host_value
 from warpsmith.compiler.ir.nodes import Expr, Tensor
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.space import Schedule
+from warpsmith.compiler.schedule.tiles import Kernel, block
 
 Buffers = list[Any]  # tensors by slot; None while not allocated
 Launch = Callable[[Buffers], None]
@@ -44,11 +45,14 @@ class Step:
     def emitter(self) -> str:
         return "triton" if self.options else "torch"
 
+    def tensors(self) -> list[Tensor]:
+        return self.kernel.tensors()
+
+    def settings(self) -> dict[str, int]:
+        return {name: self.blocks[axis] for name, axis in self.source.blocks.items()} | self.options
+
     def info(self) -> KernelInfo:
-        settings = {
-            name: self.blocks[axis] for name, axis in self.source.blocks.items()
-        } | self.options
-        schedule = ", ".join(f"{name}={value}" for name, value in settings.items())
+        schedule = ", ".join(f"{name}={value}" for name, value in self.settings().items())
         return KernelInfo(
             self.source.name, self.emitter, self.why, schedule, self.fallback, self.source.text
         )
@@ -114,6 +118,87 @@ class Step:
         return describe
 
 
+@dataclass(eq=False, kw_only=True)
+class HopperStep(Step):
+    """At most `processors` blocks share the items.
+
+    A kernel that skips tiles is launched twice. The second launch does in full the items whose
+    skipped tiles might have mattered, and ends at once if there are none.
+    """
+
+    processors: int
+    schedule: Schedule
+
+    @property
+    def emitter(self) -> str:
+        return "hopper"
+
+    @property
+    def launches(self) -> int:
+        return 1 + self.kernel.skips
+
+    def tensors(self) -> list[Tensor]:
+        given = (t if isinstance(t, Tensor) else t.tensor for t in self.source.tensors.values())
+        return [*self.kernel.tensors(), *(t for t in given if t != self.source.tensors["control"])]
+
+    def settings(self) -> dict[str, int]:
+        assert self.schedule.pipeline is not None
+        blocks = {block(axis).value: size for axis, size in self.blocks.items()}
+        return blocks | {"stages": self.schedule.stages} | asdict(self.schedule.pipeline)
+
+    def bind(self, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Launch:
+        source = self.source
+        *names, _ = source.tensors
+        fetchers = [self._argument(name, values, slots) for name in names]
+        *scalars, _ = every = self.scalars(values)
+        count = min(host_value(source.scalars["items"], values), self.processors)
+        words = host_value(source.tensors["control"].shape[0], values)  # type: ignore[union-attr]
+        launches, result = range(self.launches), slots[self.kernel.written()[0]]
+        allocate = torch.zeros if len(launches) > 1 else torch.empty
+        if self.binaries is None:
+            from warpsmith.compiler.emit.simulator import simulate
+
+            def call(*args: object) -> None:
+                simulate(source.text, source.name, count, args)
+
+        else:
+            call = self.binaries.get(every)[(count, 1, 1)]
+
+        def launch(buffers: Buffers) -> None:
+            control = allocate(words, dtype=torch.int32, device=buffers[result].device)
+            tensors = [fetch(buffers) for fetch in fetchers]
+            for redo in launches:
+                call(*tensors, control, *scalars, redo)
+
+        return launch
+
+    def _argument(
+        self, name: str, values: Mapping[str, int], slots: Mapping[Tensor, int]
+    ) -> Callable[[Buffers], Any]:
+        window = self.source.tensors[name]
+        if isinstance(window, Tensor):
+            return self._fetcher(window, values, slots)
+        slot, offset = slots[window.tensor], host_value(window.offset, values)
+        shape = [host_value(axis.extent, values) for axis in window.axes]
+        strides = [host_value(stride, values) for stride in window.strides]
+        box, simulated = self.source.boxes[name], self.binaries is None
+        describe: Any
+        if simulated:
+            from warpsmith.compiler.emit.simulator import Descriptor as describe
+        else:
+            from warpsmith.compiler.emit.hopper.runtime import descriptor as describe
+
+        def fetch(buffers: Buffers) -> Any:
+            base = buffers[slot]
+            if offset:
+                base = base.as_strided(shape, strides, base.storage_offset() + offset)
+            if simulated and base.dtype == torch.bool:
+                base = base.view(torch.uint8)
+            return describe(base, shape, strides, box)
+
+        return fetch
+
+
 class Bound:
     """Steps at fixed sizes. Temporaries live from their first writer to their last reader."""
 
@@ -130,7 +215,7 @@ class Bound:
         slots = {tensor: n for n, tensor in enumerate(dict.fromkeys([*inputs, *written, *outputs]))}
         self.spare: Buffers = [None] * (len(slots) - len(inputs))
         self.results = [slots[tensor] for tensor in outputs]
-        last_use = {tensor: step for step in steps for tensor in step.kernel.tensors()}
+        last_use = {tensor: step for step in steps for tensor in step.tensors()}
 
         def allocations(
             tensors: Sequence[Tensor],

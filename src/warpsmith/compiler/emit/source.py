@@ -50,6 +50,7 @@ class Source:
     scalars: dict[str, Expr] = field(default_factory=dict)
     blocks: dict[str, Expr] = field(default_factory=dict)  # the axis whose block size it is
     general: list[str] = field(default_factory=list)  # scalars whose divisibility is of no use
+    boxes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Gluon's: a window's copies
 
 
 def comment(text: str) -> str:
@@ -90,6 +91,8 @@ def window(load: Expr, sizes: Sizes) -> Window | None:
 
 
 class Emitter(abc.ABC):
+    leaves: tuple[str, ...] = ("load", "var", "axis")  # nodes whose operands are not computed first
+
     def __init__(self, kernel: Kernel, sizes: Sizes, name: str) -> None:
         self.kernel, self.sizes = kernel, sizes
         self.source = Source(name, "")
@@ -165,11 +168,7 @@ class Emitter(abc.ABC):
 
     def value(self, root: Expr) -> Value:
         def descend(expr: Expr) -> bool:
-            return (
-                expr not in self.values
-                and expr.op not in ("load", "var", "axis")
-                and not _lifted(expr)
-            )
+            return expr not in self.values and expr.op not in self.leaves and not _lifted(expr)
 
         # A reduced axis is no operand: only its tile's size matters.
         for expr in postorder([root], descend):

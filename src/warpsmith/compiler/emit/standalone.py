@@ -9,7 +9,7 @@ from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.printer import signature
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.schedule.sizes import Sizes, stride_name
-from warpsmith.compiler.steps import Step
+from warpsmith.compiler.steps import HopperStep, Step
 
 _PYTHON = {
     "add": "({0} + {1})", "sub": "({0} - {1})", "mul": "({0} * {1})", "div": "({0} / {1})",
@@ -20,6 +20,12 @@ _PYTHON = {
     "sqrt": "({0} ** 0.5)", "rsqrt": "({0} ** -0.5)",
 }  # fmt: skip
 _DESCRIPTOR = "from triton.tools.tensor_descriptor import TensorDescriptor"
+_GLUON_DESCRIPTOR = "from triton.experimental.gluon.nvidia import hopper as hopper_host"
+_DESCRIBE = """def describe(view, box):
+    view = view.view(torch.uint8) if view.dtype == torch.bool else view
+    element = {1: gl.uint8, 2: gl.float16, 4: gl.float32}[view.itemsize]
+    layout = gl.NVMMASharedLayout.get_default_for(box, element)
+    return hopper_host.TensorDescriptor.from_tensor(view, box, layout)"""
 _IS_LIKE = """def is_like(tensor, dtype, shape, strides):
     steps = zip(shape, tensor.stride(), strides)
     laid_out = all(n < 2 or found == wanted for n, found, wanted in steps)
@@ -43,7 +49,9 @@ def standalone(
             text = "\n".join(lines[start : statement.end_lineno]).strip()
             (functions if isinstance(statement, ast.FunctionDef) else imports)[text] = None
             start = statement.end_lineno or start
-        if step.emitter == "triton" and any(
+        if step.emitter == "hopper":
+            imports[_GLUON_DESCRIPTOR] = functions[_DESCRIBE] = None
+        elif step.emitter == "triton" and any(
             isinstance(t, Window) for t in step.source.tensors.values()
         ):
             imports[_DESCRIPTOR] = None
@@ -82,7 +90,7 @@ class _Launcher:
         parameters: Sequence[str],
     ) -> Iterator[str]:
         inputs = self.program.inputs
-        default = "cuda" if any(step.emitter == "triton" for step in steps) else "cpu"
+        default = "cuda" if any(step.emitter != "torch" for step in steps) else "cpu"
         yield f"def run({', '.join(parameters)}):"
         yield f'    """Takes {"; ".join(map(signature, inputs)) or "no tensors"}."""'
         yield f"    device = {f'{inputs[0].name}.device' if inputs else repr(default)}"
@@ -101,7 +109,10 @@ class _Launcher:
         yield from (f"    assert {self.python(guard)}" for guard in self.sizes.guards)
         for step in steps:
             yield from self._allocate(step.kernel.written())
-            yield f"    {self._launch(step)}"
+            if isinstance(step, HopperStep):
+                yield from self._launch_persistent(step)
+            else:
+                yield f"    {self._launch(step)}"
         yield from self._allocate(self.program.outputs)
         yield f"    return {', '.join(self.names[tensor] for tensor in self.program.outputs)}"
 
@@ -115,7 +126,8 @@ class _Launcher:
                 kind = f"dtype={tensor.dtype}, device=device"
                 yield f"    {name} = torch.empty_strided({layout}, {kind})"
 
-    def _argument(self, tensor: Tensor | Window, step: Step) -> str:
+    def _argument(self, name: str, step: Step) -> str:
+        tensor = step.source.tensors[name]
         if isinstance(tensor, Tensor):
             return self.names[tensor]
         base = self.names[tensor.tensor]
@@ -123,15 +135,30 @@ class _Launcher:
         view = f"{base}.as_strided({box}, {base}.storage_offset() + {self.python(tensor.offset)})"
         if step.emitter == "torch":
             return view
+        if step.emitter == "hopper":
+            return f"describe({view}, {list(step.source.boxes[name])})"
         tile = [step.blocks.get(axis, 1) for axis in tensor.axes]
         return f"TensorDescriptor.from_tensor({view}, {tile})"
 
+    def _launch_persistent(self, step: HopperStep) -> Iterator[str]:
+        source = step.source
+        *tensors, control = source.tensors
+        words = self.listed(source.tensors[control].shape)  # type: ignore[union-attr]
+        scalars = [*map(self.python, source.scalars.values())][:-1]
+        blocks = f"min({self.python(source.scalars['items'])}, {step.processors})"
+        yield f"    control = torch.zeros({words}, dtype=torch.int32, device=device)"
+        yield f"    for redo in range({step.launches}):"
+        yield f"        {source.name}[({blocks},)]("
+        for argument in (*(self._argument(name, step) for name in tensors), control, *scalars):
+            yield f"            {argument},"
+        yield "            redo,"
+        yield "        )"
+
     def _launch(self, step: Step) -> str:
         source = step.source
-        arguments = [self._argument(tensor, step) for tensor in source.tensors.values()]
+        arguments = [self._argument(name, step) for name in source.tensors]
         arguments += map(self.python, source.scalars.values())
-        settings = {name: step.blocks[axis] for name, axis in source.blocks.items()} | step.options
-        arguments += (f"{name}={value}" for name, value in settings.items())
+        arguments += (f"{name}={value}" for name, value in step.settings().items())
         counts = [
             f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})"
             if axis in step.blocks

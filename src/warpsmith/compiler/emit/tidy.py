@@ -31,7 +31,7 @@ def _merged(lines: Sequence[str], uses: Counter[str]) -> list[str]:
     for number, line in enumerate(lines):
         text = line.lstrip()
         margin = line[: len(line) - len(text)]
-        simple = not text.startswith(("for ", "#"))
+        simple = not text.startswith(("for ", "if ", "while ", "#"))
         if margin != indent:  # nothing moves into or out of a loop
             waiting, indent = {}, margin
         for name in _TEMPORARY.findall(text) if simple else ():

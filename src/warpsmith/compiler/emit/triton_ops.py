@@ -1,13 +1,9 @@
 """How Triton spells each operation and type."""
 
-import ast
-import functools
-import re
-from importlib import resources
-
 import torch
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.libraries import parts_of
 from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import COARSE, FP8, Expr
 from warpsmith.measure.devices import Device
@@ -90,13 +86,6 @@ def _is_rounded(expr: Expr) -> bool:
     return expr.op in ("add", "across", "dot") and not any(arg.op == "const" for arg in expr.args)
 
 
-@functools.cache
-def _library() -> dict[str, str]:
-    text = resources.files(__package__).joinpath("triton_library.py").read_text(encoding="utf-8")
-    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
-    return {f.name: f"@triton.jit\n{ast.get_source_segment(text, f)}\n" for f in functions}
-
-
 def helpers_for(body: str) -> list[str]:
     """The text of the library functions that `body` mentions."""
-    return [text for name, text in _library().items() if re.search(rf"(?<![\w.]){name}[(,)]", body)]
+    return parts_of(f"{__package__}.triton_library", body)

@@ -12,12 +12,12 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.loading import load_module
-from warpsmith.compiler.emit.source import Source, Window
+from warpsmith.compiler.emit.source import Source
 from warpsmith.compiler.ir.nodes import Expr, Tensor
 from warpsmith.measure.devices import Device
 
 VERSION = triton.__version__
-_POINTEES = {
+POINTEES = {
     torch.bool: "u1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32",
     torch.int64: "i64", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32",
     torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5",
@@ -27,11 +27,13 @@ _loading = threading.Lock()
 _locks: dict[object, threading.Lock] = {}
 _binaries: dict[object, Any] = {}
 
-__all__ = ["VERSION", "Binaries", "TensorDescriptor", "load_binary"]
+__all__ = ["POINTEES", "VERSION", "Binaries", "TensorDescriptor", "load_binary"]
 
 
 class Binaries:
     """One kernel and schedule, compiled for each pattern of integer widths and alignments met."""
+
+    tree: Any = ASTSource
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class Binaries:
 
     def _compile(self, scalars: Sequence[tuple[str, bool]]) -> Any:
         source = self.source
-        kinds = [*map(self._tensor_kind, source.tensors.values()), *scalars]
+        kinds = [*map(self._tensor_kind, source.tensors), *scalars]
         signature = {
             name: kind
             for name, (kind, _) in zip([*source.tensors, *source.scalars], kinds, strict=True)
@@ -86,7 +88,7 @@ class Binaries:
             lock = _locks.setdefault(key, threading.Lock())
         with lock:  # candidate schedules share their small helper kernels
             if key not in _binaries:
-                tree = ASTSource(function, signature, constants, attributes)
+                tree = self.tree(function, signature, constants, attributes)
                 _binaries[key] = triton.compile(
                     tree, target=_target(self.device), options=self.options
                 )
@@ -95,11 +97,12 @@ class Binaries:
             raise Unsupported(f"it needs {needed} bytes of shared memory")
         return _binaries[key]
 
-    def _tensor_kind(self, tensor: Tensor | Window) -> tuple[str, bool]:
+    def _tensor_kind(self, name: str) -> tuple[str, bool]:
+        tensor = self.source.tensors[name]
         if isinstance(tensor, Tensor):
-            return f"*{_POINTEES[tensor.dtype]}", tensor not in self.unaligned
+            return f"*{POINTEES[tensor.dtype]}", tensor not in self.unaligned
         shape = ",".join(str(self.blocks.get(axis, 1)) for axis in tensor.axes)
-        return f"tensordesc<{_POINTEES[tensor.tensor.dtype]}[{shape}]>", False
+        return f"tensordesc<{POINTEES[tensor.tensor.dtype]}[{shape}]>", False
 
 
 def _target(device: Device) -> GPUTarget:

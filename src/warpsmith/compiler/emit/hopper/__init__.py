@@ -1,0 +1,1 @@
+"""The `hopper` emitter: tile loops as a warp-specialised, persistent Gluon kernel."""

@@ -1,0 +1,376 @@
+"""Prints a warpgroup's work: the tile IR's arithmetic, around products that run by themselves."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+
+from warpsmith.compiler.emit.hopper.operands import wave
+from warpsmith.compiler.emit.hopper.partition import Partition
+from warpsmith.compiler.emit.hopper.rings import Ring
+from warpsmith.compiler.emit.hopper.sweeps import (
+    Check,
+    Sweep,
+    Unit,
+    accumulation,
+    assigned_in,
+    exprs_in,
+    streamed,
+    trailing,
+)
+from warpsmith.compiler.emit.source import Value
+from warpsmith.compiler.emit.triton_ops import narrowed, type_name
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.tiles import Assign, Store
+
+
+class Consumer(Partition):
+    leaves = (*Partition.leaves, "shared")
+
+    def layout(self, dims: Sequence[Expr]) -> str:
+        if len(dims) == 2:
+            return "TILE"
+        if dims[0] is self.rows:
+            return "ROW"
+        return "COLUMN" if dims[0] in self.design.columns else "APART"
+
+    def place_rows(self, tile: str) -> None:
+        groups = self.design.groups
+        self._open(self.rows, f"({tile} * {groups} + GROUP)" if groups > 1 else tile, True)
+
+    def print(self) -> str:
+        design = self.design
+        for ring in self.memory.all_rings():
+            self.line(f"{ring.name}_turn = 0")
+        self.open_whole_axes()
+        self._compute_once()
+        if design.alternates:
+            with self.under(f"if GROUP == {design.groups - 1}:"):
+                self.line("give_turn(0)")
+        with self._each_item():
+            self.open_item()
+            self._units(design.units, None)
+        if design.alternates:
+            with self.under("if GROUP == 0:"):
+                self.line("take_turn(0)")
+        if self.memory.staged:
+            self.line("tma.store_wait(0)")
+        self.line("finish(control)")
+        return self.text()
+
+    def _compute_once(self) -> None:
+        """Scalars that are the same for all items."""
+        exprs = exprs_in(self.design.units)
+        for expr in postorder(exprs, lambda e: e.op != "shared"):
+            if expr.reads and not expr.axes and not find([expr], "var", "dot"):
+                if all(self.kernel.tiles[a].place == "whole" for a in find([expr], "axis")):
+                    self.value(expr)
+
+    @contextlib.contextmanager
+    def _each_item(self) -> Iterator[None]:
+        if not self.design.skipping:
+            with self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"):
+                yield
+            return
+        words = ["item", *(n for sweep in self.design.skipping for n in self.order_names(sweep))]
+
+        def collect() -> None:
+            self.line("slot, mail_turn = acquire(mail_ring, mail_turn)")
+            for n, name in enumerate(words):
+                self.line(f"{name} = word(mail, slot * {len(words)} + {n})")
+            self.line("release(mail_ring, slot)")
+
+        self.line("mail_turn = 0")
+        collect()
+        with self.under("while item < items:"):
+            yield
+            collect()
+
+    # Rings
+
+    def _operand_rings(self, units: Sequence[Unit], level: Expr | None) -> list[Ring]:
+        return [r for r in self.memory.rings_in(units) if r.level is level and r.wave is not None]
+
+    def _acquire(self, rings: Sequence[Ring]) -> None:
+        for name in (ring.name for ring in rings):
+            self.line(f"{name}_slot, {name}_turn = acquire({name}, {name}_turn)")
+
+    def _release(self, rings: Sequence[Ring]) -> None:
+        for name in (ring.name for ring in rings):
+            self.line(f"release({name}, {name}_slot)")
+
+    def _tile(self, feed: Expr, dims: Sequence[Expr]) -> str:
+        """A feed's tile in shared memory, with its axes in this order."""
+        ring = self.memory.rings[feed]
+        buffer = ring.buffers[feed]
+        slot = f"{ring.name}_slot" + f" * {buffer.each} + GROUP" * (buffer.each > 1)
+        return f"{buffer.name}.index({slot})" + ".permute((1, 0))" * (buffer.box.dims != (*dims,))
+
+    # Values
+
+    def _compute(self, expr: Expr) -> Value:
+        if expr.op != "held":
+            return super()._compute(expr)
+        tile, (dtype, width) = expr.args[0], expr.value
+        value, dims = self.value(tile), expr.args[1:]
+        as_loaded = tile.op == "load" and tile.value.dtype == dtype and value.dims == dims
+        if as_loaded and not find([tile], "checked"):
+            text = f"{value.text}_raw"
+        else:
+            text = narrowed(self._spread(value, dims, tile.dtype), dtype)
+        return self.fresh(f"as_operand({text}, {width})", dims)
+
+    def load(self, expr: Expr) -> Value:
+        ring = self.memory.rings.get(expr)
+        if ring is None:
+            return super().load(expr)
+        dims, name = self.kernel.dims(expr.axes), f"t{self.temporaries + 1}_raw"
+        self._acquire([ring])
+        self.line(f"{name} = {self._tile(expr, dims)}.load(TILE)")
+        self._release([ring])
+        if expr.dtype == torch.bool:
+            return self.fresh(f"{name} != 0", dims)
+        return self.fresh(f"{name}.to({type_name(expr.dtype)})", dims)
+
+    def store(self, target: Expr, value: Value) -> None:
+        buffer = self.memory.staged.get(target)
+        if buffer is None:
+            return super().store(target, value)
+        dims, dtype = self.kernel.dims(target.axes), target.value.dtype
+        tile = narrowed(self._spread(value, dims, target.dtype), dtype)
+        memory = f"{buffer.name}.index(GROUP)"
+        tile += ".to(tl.uint8)" * (dtype == torch.bool)
+        self.line(f"stage({memory}{'.permute((1, 0))' * (buffer.box.dims != dims)}, {tile})")
+        starts = ", ".join(map(self.start_of, buffer.box.window.axes))
+        source = self.described(buffer.box)
+        self.line(f"tma.async_copy_shared_to_global({source}, [{starts}], {memory})")
+
+    # Products
+
+    def _operands(self, dot: Expr, held: str | None = None) -> str:
+        axis, left, right = dot.args
+        cols = self.kernel.dims(dot.axes)[1]
+        if held is None:
+            shared = left.op == "shared"
+            held = self._tile(left, (self.rows, axis)) if shared else self.value(left).text
+        return f"{held}, {self._tile(right, (axis, cols))}"
+
+    def _product_name(self) -> str:
+        self.temporaries += 1
+        return f"product{self.temporaries}"
+
+    def _wait(self, pending: int, names: Sequence[str]) -> None:
+        """Nothing that `names` hold may be touched before the wait, or computed after it."""
+        listed = ", ".join(dict.fromkeys(names))
+        self.line(f"{listed} = hopper.warpgroup_mma_wait({pending}, deps=[{listed}])")
+
+    @contextlib.contextmanager
+    def _turn(self, wanted: bool = True) -> Iterator[None]:
+        if wanted and self.design.alternates:
+            self.line("take_turn(GROUP)")
+        yield
+        if wanted and self.design.alternates:
+            self.line(f"give_turn((GROUP + 1) % {self.design.groups})")
+
+    def _pending(self, exprs: Sequence[Expr]) -> list[Expr]:
+        needed = postorder(exprs, lambda e: e not in self.values and e.op != "shared")
+        return [expr for expr in needed if expr not in self.values]
+
+    def _read_ahead(self, exprs: Sequence[Expr]) -> None:
+        """Vectors are asked for while a product runs, which hides their latency."""
+        for expr in self._pending(exprs):
+            vector = expr.op == "load" and len(self.kernel.dims(expr.axes)) < 2
+            if vector and not find([expr], "dot", "var"):
+                self.value(expr)
+
+    def _prepare(self, dots: Sequence[Expr]) -> None:
+        """Compute the operands that are in registers."""
+        for dot in dots:
+            if dot.args[1].op == "held":
+                self.value(dot.args[1])
+
+    def _products(
+        self, unit: Unit, opening: Sequence[Ring], closing: Sequence[Ring], looped: bool
+    ) -> None:
+        """Run a statement's products, a wave at a time."""
+        exprs = exprs_in([unit])
+        pending = self._pending(exprs)
+        sums = {
+            parts[1]: (value, parts[0])
+            for value in (exprs if isinstance(unit, Assign) else ())
+            if (parts := accumulation(value)) and sum(parts[1] in e.args for e in pending) == 1
+        }
+        dots = [expr for expr in pending if expr.op == "dot"]
+        waves = {*map(wave, dots), *(ring.wave for ring in (*opening, *closing))}
+        for number in sorted(waves):  # type: ignore[type-var]
+            names = {dot: self._product_name() for dot in dots if wave(dot) == number}
+            self._prepare([*names])
+            totals = {dot: self.value(sums[dot][1]).text for dot in names if dot in sums}
+            self._acquire([ring for ring in opening if ring.wave == number])
+            with self._turn(looped and bool(names)):
+                for dot, name in names.items():
+                    operands = self._operands(dot)
+                    if dot in totals:
+                        self.line(f"{name} = start_adding({operands}, {totals[dot]})")
+                    else:
+                        self.line(f"{name} = start_product({operands})")
+            if names:
+                self._read_ahead(exprs)
+                self._wait(0, [*names.values()])
+            self._release([ring for ring in closing if ring.wave == number])
+            for dot, name in names.items():
+                result = sums[dot][0] if dot in sums else dot
+                self.values[result] = self.fresh(f"as_tile({name})", self.kernel.dims(dot.axes))
+
+    # Statements
+
+    def _units(self, units: Sequence[Unit], level: Expr | None) -> None:
+        for n, unit in enumerate(units):
+            own, earlier, later = (
+                self._operand_rings(part, level) for part in ([unit], units[:n], units[n + 1 :])
+            )
+            opening = [ring for ring in own if ring not in earlier]
+            closing = [ring for ring in own if ring not in later]
+            if isinstance(unit, Sweep):
+                self._sweep(unit, opening, closing)
+                continue
+            self._products(unit, opening, closing, level is not None)
+            if isinstance(unit, Check):
+                self._check(unit)
+            else:
+                self.statements([unit])
+
+    def _check(self, check: Check) -> None:
+        sorting, dims = check.sweep.sorting, (self.rows,)
+        assert sorting is not None
+        proof = self._spread(self.value(check.proof), dims, torch.bool)
+        every = f"{self.integer(sorting.stop)} - {self.integer(sorting.start)}"
+        skipped = f"({check.sweep.axis.value}_count < {every})"
+        failed = self.fresh(f"~{proof} & {self.rows.value}_inside & {skipped}", dims)
+        self.line(f"ask_redo(control, FINISHED + gl.num_programs(0) + item, {failed.text})")
+
+    def _sweep(self, sweep: Sweep, opening: Sequence[Ring], closing: Sequence[Ring]) -> None:
+        if not sweep.skips:
+            self.find_order(sweep)
+        self._forget(assigned_in([sweep]))
+        self._acquire(opening)
+        late = self.design.late(sweep)
+        if totals := streamed(sweep):
+            self._stream(sweep, totals)
+        elif late:
+            self._overlap(sweep)
+        else:
+            for body in self._loops(sweep, "0"):
+                self._units(body, sweep.axis)
+        self._release(closing)
+        if late:
+            self._drain(sweep, late)
+
+    def _loops(self, sweep: Sweep, start: str) -> Iterator[Sequence[Unit]]:
+        """Open a loop for each variant in turn."""
+        name = sweep.axis.value
+        ranges = [(start, f"{name}_count", sweep.body, sweep.padded)]
+        if sweep.plain is not None:
+            ranges = [
+                (start, f"{name}_edges", sweep.body, sweep.padded),
+                (f"{name}_edges", f"{name}_count", sweep.plain, False),
+            ]
+            if start == "1" and not sweep.skips:
+                del ranges[0]  # only the last tile overhangs, and it came first
+        for first, stop, body, padded in ranges:
+            if sweep.plain is not None:
+                self.line("# tiles that " + ("need no" if body is sweep.plain else "may need a") + " mask")
+            with self.under(f"for {name}_step in range({first}, {stop}):"):
+                self.open_step(sweep, f"{name}_step", padded)
+                yield body
+
+    def _stream(self, sweep: Sweep, totals: Mapping[Expr, Expr]) -> None:
+        """Each step's products queue behind the last step's, whose tiles are freed a step late."""
+        name, rings = sweep.axis.value, self._operand_rings(sweep.body, sweep.axis)
+        running = {var: f"{var.value}_running" for var in totals}
+        for var, dot in totals.items():
+            total = f"as_total({var.value}, {type_name(dot.value[1])})"
+            self.line(f"{running[var]} = hopper.warpgroup_mma_init({total})")
+        for ring in rings:
+            self.line(f"{ring.name}_before = 0")
+        with self.under(f"for {name}_step in range({name}_count):"):
+            self._acquire(rings)
+            for var, dot in totals.items():
+                arguments = f"{self._operands(dot)}, {running[var]}, is_async=True"
+                self.line(f"{running[var]} = hopper.warpgroup_mma({arguments})")
+            self.line(f"wait_for_all_but({len(totals)})")
+            for ring in rings:
+                self.line(f"release({ring.name}, {ring.name}_before, {name}_step > 0)")
+                self.line(f"{ring.name}_before = {ring.name}_slot")
+        done = {var: self._product_name() for var in totals}
+        waited = f"hopper.warpgroup_mma_wait(0, deps=[{', '.join(running.values())}])"
+        self.line(f"{', '.join(done.values())} = {waited}")
+        for ring in rings:
+            self.line(f"release({ring.name}, {ring.name}_before, {name}_count > 0)")
+        for var, product in done.items():
+            self.line(f"{var.value} = as_tile({product})")
+
+    def _overlap(self, sweep: Sweep) -> None:
+        outer = dict(self.values)
+        self.line("# the first tile, whose second product waits for the next")
+        self.open_step(sweep, "0", sweep.padded)
+        self._overlapped_step(sweep, sweep.body, first=True)
+        self.values = outer
+        for body in self._loops(sweep, "1"):
+            self._overlapped_step(sweep, body, first=False)
+
+    def _late_rings(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> list[Ring]:
+        return list(dict.fromkeys(self.memory.rings[dot.args[2]] for _, dot in late.values()))
+
+    def _start_late(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> dict[Expr, str]:
+        self._acquire(self._late_rings(sweep, late))
+        names = {var: self._product_name() for var in late}
+        for var, (_, dot) in late.items():
+            operands = self._operands(dot, f"{var.value}_weights")
+            self.line(f"{names[var]} = start_adding({operands}, {var.value})")
+        return names
+
+    def _finish_late(
+        self,
+        sweep: Sweep,
+        late: Mapping[Expr, tuple[Expr, Expr]],
+        names: Mapping[Expr, str],
+        pinned: Sequence[str] = (),
+    ) -> None:
+        self._wait(0, [*names.values(), *(f"{var.value}_weights" for var in late), *pinned])
+        self._release(self._late_rings(sweep, late))
+        for var, name in names.items():
+            self.line(f"{var.value} = as_tile({name})")
+
+    def _overlapped_step(self, sweep: Sweep, body: Sequence[Unit], first: bool) -> None:
+        """This tile's first product, then the last tile's second, beside this tile's arithmetic."""
+        (assign,) = body
+        assert isinstance(assign, Assign)
+        late = trailing(sweep.axis, body)
+        rings = self._late_rings(sweep, late)
+        early = [ring for ring in self._operand_rings(body, sweep.axis) if ring not in rings]
+        beside = [value for var, value in assign.values.items() if var not in late]
+        beside += [dot.args[1].args[0] for _, dot in late.values()]
+        dots = {e: self._product_name() for e in self._pending(beside) if e.op == "dot"}
+        self._prepare([*dots])
+        self._acquire(early)
+        with self._turn(not first):
+            for dot, name in dots.items():
+                self.line(f"{name} = start_product({self._operands(dot)})")
+            running = {} if first else self._start_late(sweep, late)
+        self._read_ahead(beside)
+        self._wait(len(running), [*dots.values()])
+        self._release(early)
+        for dot, name in dots.items():
+            self.values[dot] = self.fresh(f"as_tile({name})", self.kernel.dims(dot.axes))
+        done = [(self.value(expr), expr) for expr in beside]
+        if not first:
+            pinned = [value.text for value, e in done if value.dims and e.dtype == torch.float32]
+            self._finish_late(sweep, late, running, pinned)
+        for var, (_, dot) in late.items():
+            self.line(f"{var.value}_weights = {self.value(dot.args[1]).text}")
+        self.statements([Assign({**assign.values, **{var: c for var, (c, _) in late.items()}})])
+
+    def _drain(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> None:
+        self.line("# the last tile's second product")
+        self._finish_late(sweep, late, self._start_late(sweep, late))

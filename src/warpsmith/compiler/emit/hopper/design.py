@@ -1,0 +1,113 @@
+"""All that is decided about a Hopper kernel before any text is printed."""
+
+from collections.abc import Callable, Sequence
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.hopper.operands import Operands
+from warpsmith.compiler.emit.hopper.rings import Memory
+from warpsmith.compiler.emit.hopper.sweeps import Sweep, Sweeps, assigned_in, exprs_in, trailing
+from warpsmith.compiler.emit.index_width import LIMIT
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.pipelines import GROUP_ROWS
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import Schedule, gpu_blocks
+from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.measure.devices import Device
+
+# Registers for each thread of a consumer, and of the warps that serve them, by number of groups.
+REGISTERS = {1: (232, 40), 2: (232, 40), 3: (160, 32)}
+WORKING_REGISTERS = 24  # for addresses, counters and a fold's row-wise state
+CACHED_BYTES = 24 * 2**20  # how much the items that run together may read and keep in L2
+
+
+class Design:
+    """An item is one place of the grid, with `groups` blocks of rows side by side."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        schedule: Schedule,
+        sizes: Sizes,
+        device: Device,
+        scratch: Callable[[str], str],
+    ) -> None:
+        assert schedule.pipeline is not None and schedule.rows == GROUP_ROWS
+        if not find(kernel.exprs(), "dot") or not kernel.dims(frozenset(kernel.grid)):
+            raise Unsupported("it has no product of tiles")
+        self.kernel, self.sizes, self.device = kernel, sizes, device
+        self.pipeline, self.groups = schedule.pipeline, schedule.pipeline.groups
+        self.rows = kernel.dims(frozenset(kernel.grid))[0]
+        self.blocks = gpu_blocks(kernel, schedule, sizes) | {self.rows: GROUP_ROWS}
+        self.operands = Operands(kernel, self.blocks, sizes, self.pipeline.hold, scratch)
+        self.units = Sweeps(self.operands).units(kernel.body, {})
+        self.memory = Memory(self.units, self.operands, self.groups)
+        self.memory.allot(schedule.stages, device.shared_bytes)
+        sweeps = [unit for unit in self.units if isinstance(unit, Sweep)]
+        self.skipping = [sweep for sweep in sweeps if sweep.skips]
+        self.alternates = self.pipeline.alternate and self.groups > 1
+        self.columns = {
+            dims[1] for e in postorder(exprs_in(self.units)) if len(dims := kernel.dims(e.axes)) == 2
+        }
+        self.items = build.product(map(self.count, kernel.grid))
+        if not sizes.holds(build.apply("lt", self.items, LIMIT)):
+            raise Unsupported("its grid has more than 2**31 places")
+        if max(map(self._registers, sweeps), default=0) > REGISTERS[self.groups][0]:
+            raise Unsupported("its tiles do not fit in registers")
+
+    def span(self, axis: Expr) -> int:
+        """How far an item, or a step of a loop, reaches along an axis."""
+        return self.blocks.get(axis, 1) * (self.groups if axis is self.rows else 1)
+
+    def count(self, axis: Expr) -> Expr:
+        return build.ceil_div(axis.extent, self.span(axis))
+
+    def late(self, sweep: Sweep) -> dict[Expr, tuple[Expr, Expr]]:
+        """The totals that the sweep adds to one tile late; none if it is not overlapped."""
+        folds = self.kernel.tiles[sweep.axis].knob == "fold"
+        return trailing(sweep.axis, sweep.body) if folds and self.pipeline.overlap else {}
+
+    def section(self) -> Expr:
+        """How many places of the outer axes have operands that fit in the cache together."""
+        outer = set(self.kernel.grid) - {self.rows}
+        feeds = [feed for feed in self.memory.rings if self.rows not in feed.axes]
+        each = build.total(
+            build.ceil_div(
+                build.mul(_extent(feed.axes - outer), find([feed], "load")[-1].value.dtype.itemsize),
+                build.product(self.count(axis) for axis in self._inside(feed.axes)),
+            )
+            for feed in feeds
+        )
+        fitting = build.apply("floordiv", CACHED_BYTES, build.add(each, 1))
+        most = build.product(self.count(axis) for axis in self.kernel.grid if axis in outer)
+        return build.apply("maximum", build.apply("minimum", fitting, most), 1)
+
+    def _inside(self, axes: frozenset[Expr]) -> list[Expr]:
+        """The fastest axes of the grid, as far as they share an operand."""
+        order = [axis for axis in self.kernel.grid if axis is not self.rows]
+        return order[max((n + 1 for n, axis in enumerate(order) if axis in axes), default=0) :]
+
+    def patience(self) -> Expr:
+        """Naps of about a microsecond: some seconds, and hundreds of times the products' due."""
+        dots = find(exprs_in(self.units), "dot")
+        grid = frozenset(self.kernel.grid)
+        work = build.total(_extent(grid | dot.axes | {dot.args[0]}) for dot in dots)
+        return build.add(build.apply("floordiv", work, 2**19), 2**23)
+
+    def _registers(self, sweep: Sweep) -> int:
+        """A lower bound: the tiles that are alive while the sweep's products run."""
+
+        def size(expr: Expr) -> int:
+            dims = self.kernel.dims(expr.axes)
+            return self.blocks[dims[1]] // 2 if len(dims) == 2 else 0
+
+        exprs = postorder(exprs_in(sweep.body))
+        totals = sum(map(size, assigned_in(sweep.body)))
+        scores = sum(size(e) for e in exprs if e.op == "dot" and sweep.axis in e.axes)
+        held = [e for e in exprs if e.op == "held" and (self.late(sweep) or sweep.axis not in e.axes)]
+        nested = any(isinstance(unit, Sweep) for unit in sweep.body)
+        return WORKING_REGISTERS + totals + scores * (not nested) + sum(map(size, held)) // 2
+
+
+def _extent(axes: Sequence[Expr] | frozenset[Expr]) -> Expr:
+    return build.product(axis.extent for axis in sorted(axes, key=lambda axis: axis.value))

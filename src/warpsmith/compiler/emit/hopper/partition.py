@@ -1,0 +1,184 @@
+"""What the producer and the consumers share: arithmetic in Gluon's layouts, and items."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from warpsmith.compiler.emit.hopper.boxes import Box
+from warpsmith.compiler.emit.hopper.design import Design
+from warpsmith.compiler.emit.hopper.sweeps import Sweep
+from warpsmith.compiler.emit.source import Source, Value
+from warpsmith.compiler.emit.triton_emitter import GROUP, TritonEmitter
+from warpsmith.compiler.emit.triton_ops import type_name
+from warpsmith.compiler.ir.nodes import Expr, Tensor
+
+_POSITIONS = re.compile(r" *([a-z]\d+(?:_start|_inside)?|piece|block) = .*")
+
+
+class Partition(TritonEmitter):
+    """Prints one function of a kernel. All of them add their parameters to one `source`."""
+
+    def __init__(self, design: Design, source: Source, names: dict[Tensor, str]) -> None:
+        super().__init__(design.kernel, design.sizes, source.name, design.device, False, False)
+        self.design, self.source, self.names = design, source, names
+        self.rows, self.memory = design.rows, design.memory
+
+    def layout(self, dims: Sequence[Expr]) -> str:
+        raise NotImplementedError
+
+    def place_rows(self, tile: str) -> None:
+        """Open the rows of an item."""
+        raise NotImplementedError
+
+    def text(self) -> str:
+        """The body, less the positions that nothing uses."""
+        lines = self.body().replace("tl.full(", "gl.full(").splitlines()
+        kept: list[str] = []
+        for line in reversed(lines):
+            name = _POSITIONS.fullmatch(line)
+            if not name or any(re.search(rf"\b{name[1]}\b(?! =[^=])", later) for later in kept):
+                kept.append(line)
+        return "\n".join(reversed(kept))
+
+    def block(self, axis: Expr) -> str:
+        return str(self.design.blocks[axis])
+
+    def _count(self, axis: Expr) -> str:
+        span = self.design.span(axis)
+        return self.length(axis) if span == 1 else f"tl.cdiv({self.length(axis)}, {span})"
+
+    def _open(self, axis: Expr, tile: str | None, padded: bool) -> None:
+        name = axis.value
+        if tile is not None and not self.narrow:
+            tile = f"tl.cast({tile}, tl.int64)"
+        if self.kernel.tiles[axis].knob == "one":
+            self.line(f"{name} = {tile}")
+            return
+        lanes = f"gl.arange(0, {self.block(axis)}, {self.layout((axis,))})"
+        if tile is None:
+            self.line(f"{name} = {lanes}" + ("" if self.narrow else ".to(tl.int64)"))
+        else:
+            self.line(f"{name}_start = {tile} * {self.stride(axis)}")
+            self.line(f"{name} = {name}_start + {lanes}")
+        if (bands := self.kernel.bands) and axis is bands.rows:
+            self.line(f"{bands.axis.value} = {tile}")
+            self.line(f"{bands.axis.value}_inside = {name}_start < {self.length(axis)}")
+            self.padded.add(bands.axis)
+        self.padded.discard(axis)
+        if padded:
+            self.padded.add(axis)
+            self.line(f"{name}_inside = {name} < {self.length(axis)}")
+
+    def stride(self, axis: Expr) -> int:
+        return self.design.blocks[axis]
+
+    def _spread(self, value: Value, dims: Sequence[Expr], dtype: torch.dtype) -> str:
+        if value.dims or not dims:
+            return super()._spread(value, dims, dtype)
+        return f"gl.full({self._shape(dims)}, {value.text}, {type_name(dtype)}, {self.layout(dims)})"
+
+    def elementwise(self, expr: Expr) -> Value:
+        if expr.op != "fused":
+            return super().elementwise(expr)
+        args = [self.value(arg) for arg in expr.args]
+        dims = self.join(args)
+        return self.fresh(f"tl.fma({', '.join(self._spread(x, dims, expr.dtype) for x in args)})", dims)
+
+    def open_whole_axes(self) -> None:
+        for axis, tile in self.kernel.tiles.items():
+            if tile.place == "whole":
+                self._open(axis, None, tile.padded)
+
+    def open_item(self) -> None:
+        grid = list(self.kernel.grid)
+        tiled = self.kernel.dims(frozenset(grid))
+        if self.design.skipping:
+            self._heaviest_first()
+            grid.remove(self.rows)
+        elif len(tiled) == 2:
+            self._in_panels(tiled[1])
+            grid = [axis for axis in grid if axis not in tiled]
+        else:
+            self.line("block = item")
+        for axis in reversed(grid):
+            place = "block" if axis is grid[0] else f"(block % {self._count(axis)})"
+            if axis is self.rows:
+                self.place_rows(place)
+            else:
+                self._open(axis, place, self.kernel.tiles[axis].padded)
+            if axis is not grid[0]:
+                self.line(f"block = block // {self._count(axis)}")
+
+    def _heaviest_first(self) -> None:
+        """Under most masks later rows see more tiles. They start first, a section at a time."""
+        self.source.scalars["section"] = self.design.section()
+        self.line(f"tall = {self._count(self.rows)}")
+        self.line("first_block = (items - 1 - item) // (section * tall) * section")
+        self.line("rank = items - 1 - item - first_block * tall")
+        self.line("wide = tl.minimum(items // tall - first_block, section)")
+        self.place_rows("(rank // wide)")
+        self.line("block = first_block + rank % wide")
+
+    def _in_panels(self, cols: Expr) -> None:
+        """Items that run together share both operands of a product."""
+        height = 2 * GROUP
+        self.line(f"tall, wide = {self._count(self.rows)}, {self._count(cols)}")
+        self.line(f"first_row = item % (tall * wide) // ({height} * wide) * {height}")
+        self.line(f"rank = item % (tall * wide) - first_row * wide")
+        self.line(f"height = tl.minimum(tall - first_row, {height})")
+        self.place_rows("(first_row + rank % height)")
+        self._open(cols, "(rank // height)", True)
+        self.line("block = item // (tall * wide)")
+
+    @contextlib.contextmanager
+    def under(self, header: str) -> Iterator[None]:
+        self.line(header)
+        with self.indented():
+            yield
+
+    def order_names(self, sweep: Sweep) -> list[str]:
+        return [f"{sweep.axis.value}_{part}" for part in ("origin", "last", "edges", "count")]
+
+    def find_order(self, sweep: Sweep) -> None:
+        """Work out how many tiles a sweep takes, and from where."""
+        name = sweep.axis.value
+        if sweep.sorting is not None:
+            ends = ", ".join(self.integer(end) for end in sweep.sorting[:-1] if end is not None)
+            self.line(f"{', '.join(self.order_names(sweep))} = rotation({ends})")
+        elif sweep.span is not None:
+            start, stop = map(self.integer, sweep.span)
+            self.line(f"{name}_origin, {name}_count = {start}, {stop} - {start}")
+        else:
+            self.line(f"{name}_count = {self._count(sweep.axis)}")
+
+    def integer(self, expr: Expr) -> str:
+        return self.value(expr).text
+
+    def open_step(self, sweep: Sweep, step: str, padded: bool) -> None:
+        name = sweep.axis.value
+        if sweep.sorting is not None:
+            step = f"rotated({name}_origin, {name}_last, {name}_count, {step})"
+        elif sweep.span is not None:
+            step = f"({name}_origin + {step})"
+        else:
+            step = f"({step})" if " " in step else step
+        self._open(sweep.axis, step, padded)
+
+    def described(self, box: Box) -> str:
+        """The name of a box's descriptor."""
+        source = self.source
+        for name, shape in source.boxes.items():
+            if (source.tensors[name], shape) == (box.window, box.shape):
+                return name
+        name = f"{self.names[box.window.tensor]}_tiles{len(source.boxes)}"
+        source.tensors[name], source.boxes[name] = box.window, box.shape
+        return name
+
+    def start_of(self, axis: Expr) -> str:
+        tile = self.kernel.tiles[axis]
+        if tile.place == "whole":
+            return "0"
+        start = axis.value if tile.knob == "one" else f"{axis.value}_start"
+        return str(start) if self.narrow else f"tl.cast({start}, tl.int32)"

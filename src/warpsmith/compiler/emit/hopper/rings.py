@@ -1,0 +1,118 @@
+"""Shares out shared memory: rings of tiles on their way in, and buffers for those going out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.hopper.boxes import Box
+from warpsmith.compiler.emit.hopper.operands import Operands
+from warpsmith.compiler.emit.hopper.sweeps import Sweep, Unit, exprs_in, flatten
+from warpsmith.compiler.ir.nodes import Expr, postorder
+from warpsmith.compiler.schedule.tiles import Store
+
+SPARE_BYTES = 2048  # for barriers, mail, and the arguments of each partition
+REDUCTION_BYTES = 16  # for each column of a tile that is reduced across a group's four warps
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`each` tiles make a slot: one, or one for every warpgroup."""
+
+    name: str
+    box: Box
+    each: int
+
+    @property
+    def bytes(self) -> int:
+        return self.box.bytes * self.each
+
+
+@dataclass(eq=False)
+class Ring:
+    """Feeds that are filled and freed together, once for each tile of `level`, or each item.
+
+    A feed is a `shared` operand, or a load that goes on into registers, whose `wave` is None.
+    """
+
+    name: str
+    level: Expr | None
+    wave: int | None
+    buffers: dict[Expr, Buffer]
+    slots: int = 1
+
+    @property
+    def bytes(self) -> int:
+        return sum(buffer.bytes for buffer in self.buffers.values())
+
+
+class Memory:
+    def __init__(self, units: Sequence[Unit], operands: Operands, groups: int) -> None:
+        self.units, self.operands, self.groups = units, operands, groups
+        self.written = operands.kernel.written()
+        self.rings: dict[Expr, Ring] = {}
+        self.staged: dict[Expr, Buffer] = {}
+        self._find_rings(units, None)
+
+    def all_rings(self) -> list[Ring]:
+        return list(dict.fromkeys(self.rings.values()))
+
+    def rings_in(self, units: Sequence[Unit]) -> list[Ring]:
+        return list(dict.fromkeys(self.rings[feed] for feed in self._feeds(units)))
+
+    def _feeds(self, units: Sequence[Unit]) -> Iterator[Expr]:
+        for expr in postorder(exprs_in(units), lambda e: e.op != "shared"):
+            read = expr.op == "load" and expr.value not in self.written
+            if expr.op == "shared" or (read and self.operands.box(expr)):
+                yield expr
+
+    def _buffer(self, name: str, access: Expr) -> Buffer:
+        box = self.operands.operand_box(access)
+        assert box is not None
+        return Buffer(name, box, self.groups if self.operands.rows in access.axes else 1)
+
+    def _find_rings(self, units: Sequence[Unit], level: Expr | None) -> None:
+        inner = {unit.axis for unit in flatten(units) if isinstance(unit, Sweep)}
+        users: dict[Expr, list[int]] = {}
+        for n, unit in enumerate(units):
+            for feed in self._feeds([unit]):
+                if inner.isdisjoint(feed.axes) and feed not in self.rings:
+                    users.setdefault(feed, []).append(n)
+        together: dict[object, Ring] = {}
+        for feed, places in users.items():
+            operand = feed.op == "shared"
+            fresh = Ring(f"ring{len(self.all_rings())}", level, feed.value if operand else None, {})
+            ring = together.setdefault((feed.value, *places) if operand else feed, fresh)
+            name = f"tiles{len(self.rings)}"
+            ring.buffers[feed] = self._buffer(name, feed.args[0] if operand else feed)
+            self.rings[feed] = ring
+        for unit in units:
+            if isinstance(unit, Sweep):
+                self._find_rings(unit.body, unit.axis)
+
+    def allot(self, stages: int, limit: int) -> None:
+        """Loops come first, then results, then a second slot for what each item starts with."""
+        rings = self.all_rings()
+        for ring in rings:
+            if ring.level is not None:
+                ring.slots = min(stages, 2) if ring.wave is None else stages
+        left = limit - SPARE_BYTES - self._scratch() - sum(r.bytes * r.slots for r in rings)
+        if left < 0:
+            raise Unsupported("its tiles do not fit in shared memory")
+        for target in dict.fromkeys(u.target for u in flatten(self.units) if isinstance(u, Store)):
+            if self.operands.rows in target.axes and self.operands.box(target):
+                buffer = self._buffer(f"result{len(self.staged)}", target)
+                if buffer.bytes <= left:
+                    self.staged[target], left = buffer, left - buffer.bytes
+        for ring in rings:
+            if ring.level is None and ring.bytes <= left:
+                ring.slots, left = 2, left - ring.bytes
+
+    def _scratch(self) -> int:
+        operands = self.operands
+        widths = [
+            operands.blocks[axis]
+            for expr in postorder(exprs_in(self.units))
+            if expr.op == "across" and expr.args[0] is operands.rows
+            for axis in operands.kernel.dims(expr.axes)
+        ]
+        return max(widths, default=0) * REDUCTION_BYTES * self.groups

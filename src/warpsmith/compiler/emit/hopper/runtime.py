@@ -1,0 +1,57 @@
+"""Compiles generated Gluon for the Triton that is installed, and describes tensors to it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from warpsmith.compiler.emit.source import Window
+from warpsmith.compiler.emit.triton_runtime import POINTEES, Binaries
+
+# Gluon is young, and renames things: (owner, what Triton 3.6 calls it, what later ones do).
+_RENAMED = (
+    (tma, "async_copy_global_to_shared", "async_load"),
+    (tma, "async_copy_shared_to_global", "async_store"),
+    (gl, "thread_barrier", "barrier"),
+    (gl.shared_memory_descriptor, "_reinterpret", "reinterpret"),
+)
+_OF_SIZE = {1: gl.uint8, 2: gl.float16, 4: gl.float32}
+
+
+def respelt(text: str) -> str:
+    for owner, old, new in _RENAMED:
+        if hasattr(owner, new):
+            text = text.replace(f".{old}(", f".{new}(")
+    return text
+
+
+@functools.cache
+def _layout(box: tuple[int, ...], itemsize: int) -> Any:
+    return gl.NVMMASharedLayout.get_default_for(list(box), _OF_SIZE[itemsize])
+
+
+def descriptor(
+    base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], box: tuple[int, ...]
+) -> TensorDescriptor:
+    # The plan's guards have checked what the constructor would check on every call.
+    made = object.__new__(TensorDescriptor)
+    made.base, made.shape, made.strides, made.block_shape = base, shape, strides, box
+    made.layout = _layout(box, base.itemsize)
+    return made
+
+
+class GluonBinaries(Binaries):
+    tree = GluonASTSource
+
+    def _tensor_kind(self, name: str) -> tuple[str, bool]:
+        tensor = self.source.tensors[name]
+        if not isinstance(tensor, Window):
+            return super()._tensor_kind(name)
+        box, dtype = self.source.boxes[name], tensor.tensor.dtype
+        element = POINTEES[torch.uint8 if dtype == torch.bool else dtype]
+        return f"tensordesc<{element}{list(box)},{_layout(box, dtype.itemsize)!r}>", False

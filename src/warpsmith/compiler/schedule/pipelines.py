@@ -1,0 +1,132 @@
+"""The schedules worth trying in the `hopper` emitter, best guess first."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import SPLITS, Lowerer, Pipeline, Schedule, gpu_blocks
+from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.measure.devices import Device
+
+GROUP_ROWS = 64
+MOST_CANDIDATES = 5
+ITEM_TILES = 1.5  # what starting and finishing an item costs, in tiles
+
+# (columns of a tile, stages, pipeline). What does not fit registers or shared memory drops out.
+_NARROW_FOLDS = (
+    (128, 3, Pipeline(3)), (128, 3, Pipeline(2, hold=True)), (64, 4, Pipeline(3, hold=True)),
+    (128, 3, Pipeline(3, overlap=False)), (256, 2, Pipeline(2, overlap=False)),
+    (64, 3, Pipeline(2)), (32, 2, Pipeline(2)),
+)  # fmt: skip
+_WIDE_FOLDS = (
+    (128, 2, Pipeline(2)), (128, 2, Pipeline(2, hold=True)), (128, 2, Pipeline(2, alternate=False)),
+    (64, 3, Pipeline(3)), (64, 2, Pipeline(2)), (128, 1, Pipeline(2, overlap=False)),
+    (64, 2, Pipeline(2, overlap=False)), (64, 2, Pipeline(2, alternate=False)), (32, 2, Pipeline(2)),
+)  # fmt: skip
+_SINGLE_FOLDS = (
+    (128, 4, Pipeline(3, hold=True)), (128, 4, Pipeline(3)), (256, 2, Pipeline(2, hold=True)),
+    (128, 4, Pipeline(3, alternate=False)), (128, 2, Pipeline(2)), (64, 2, Pipeline(2)),
+)  # fmt: skip
+_DEEP_PRODUCTS = (
+    (256, 4, Pipeline(2, alternate=False)), (256, 3, Pipeline(2, alternate=False)),
+    (128, 4, Pipeline(2, alternate=False)), (128, 4, Pipeline(3, alternate=False)),
+    (128, 3, Pipeline(2, alternate=False)), (64, 4, Pipeline(2, alternate=False)),
+)  # fmt: skip
+
+
+def pipeline_candidates(
+    lowered: Lowerer, two_way: bool, sizes: Sizes, device: Device, check: Callable[[Schedule], object]
+) -> list[Schedule]:
+    """`check` raises `Unsupported` for a schedule. If it refuses all, so does this."""
+    base = lowered(Shape())
+    assert base is not None
+    apart = _fitting(base, Shape(), lowered, sizes, device, check)
+    both = lowered(Shape(band=GROUP_ROWS)) if two_way else None
+    if both is not None and both.bands:
+        with contextlib.suppress(Unsupported):
+            shared = _fitting(both, Shape(band=GROUP_ROWS), lowered, sizes, device, check)
+            return [*apart, *shared[:2]] if base.surely_skips else [*shared, *apart[:1]]
+    return apart
+
+
+def _fitting(
+    base: Kernel,
+    shape: Shape,
+    lowered: Lowerer,
+    sizes: Sizes,
+    device: Device,
+    check: Callable[[Schedule], object],
+) -> list[Schedule]:
+    fitting: dict[object, list[Schedule]] = {}
+    reason = Unsupported("it has no product of tiles")
+    for option in _options(base, shape, sizes):
+        key = (*gpu_blocks(base, option, sizes).values(), option.stages, option.pipeline)
+        if key in fitting or len(fitting) == MOST_CANDIDATES:
+            continue
+        try:
+            variants = _with_splits(option, base, lowered, sizes, device)
+            check(variants[0])
+            fitting[key] = variants
+        except Unsupported as why:
+            reason = why
+    if not fitting:
+        raise reason
+    chosen = [variants[0] for variants in fitting.values()]
+    chosen += next(iter(fitting.values()))[1:]
+    if not base.skips:
+        return chosen
+    watching = [schedule.reshaped(watch=True) for schedule in chosen]
+    whole = [schedule.reshaped(skip=False) for schedule in chosen]
+    # Data that looks like a mask may hide nothing, and a short sweep has little to skip.
+    return [*watching[:3], chosen[0], *whole[:4]] if base.summarises else [*watching, chosen[0]]
+
+
+def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
+    dots = find(kernel.exprs(), "dot")
+    tiled = kernel.dims(frozenset(kernel.grid))
+    if not dots or not tiled:
+        return
+    knobs = {kernel.tiles[dot.args[0]].knob for dot in dots}
+    widest = max((sizes(a) for d in dots for a in d.axes if kernel.tiles[a].knob == "whole"), default=0)
+    if "depth" in knobs:
+        table = _DEEP_PRODUCTS
+    elif "fold" not in knobs:
+        table = _SINGLE_FOLDS
+    else:
+        table = _NARROW_FOLDS if 0 < widest <= 64 else _WIDE_FOLDS  # type: ignore[assignment]
+    depth = 128 // min((dot.value[1].itemsize for dot in dots if dot.value[1]), default=2)
+    most = math.ceil(sizes(tiled[0]) / GROUP_ROWS)
+    for width, stages, pipeline in table:
+        pipeline = dataclasses.replace(pipeline, groups=min(pipeline.groups, most))
+        cols = 256 if "fold" in knobs and width > 32 else width
+        yield Schedule(GROUP_ROWS, cols, width, depth, 4, stages, True, shape, pipeline)
+
+
+def _with_splits(
+    option: Schedule, kernel: Kernel, lowered: Lowerer, sizes: Sizes, device: Device
+) -> list[Schedule]:
+    """Splits even out the last round of items, and let fewer blocks of rows share the cache."""
+    assert option.pipeline is not None
+    blocks = gpu_blocks(kernel, option, sizes)
+    rows = kernel.dims(frozenset(kernel.grid))[0]
+    blocks[rows] = GROUP_ROWS * option.pipeline.groups
+    counts = {axis: math.ceil(sizes(axis) / blocks.get(axis, 1)) for axis in kernel.tiles}
+    items = math.prod(counts[axis] for axis in kernel.grid)
+    tiles = max((n for a, n in counts.items() if kernel.tiles[a].knob == "fold"), default=1)
+    if items >= 4 * device.processors or tiles < 8 or lowered(option.reshaped(splits=2).shape) is None:
+        return [option]
+
+    def cost(splits: int) -> float:
+        rounds = math.ceil(items * splits / device.processors)
+        return rounds * (math.ceil(tiles / splits) + ITEM_TILES) + 4 * (splits > 1)
+
+    ways = [n for n in (1, *SPLITS) if n <= tiles // 2]
+    good = [n for n in ways if cost(n) <= 1.04 * min(map(cost, ways))]
+    deep = any(tile.knob == "depth" for tile in kernel.tiles.values())
+    several = [n for n in good if n >= 8][:1] if deep else []
+    return [option.reshaped(splits=n) for n in dict.fromkeys([*several, good[0]])]
