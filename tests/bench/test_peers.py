@@ -11,7 +11,7 @@ def pairs(*names):
     return [(peer, name) for peer in names for name in WORKLOADS if peers.applies(peer, name)]
 
 
-@pytest.mark.parametrize(("peer", "name"), pairs("sdpa", "flex"))
+@pytest.mark.parametrize(("peer", "name"), pairs("sdpa", "flash", "flex"))
 def test_peer_computes_its_workload(peer, name):
     function, make = WORKLOADS[name]
     inputs = [4 * x.float() for x in make("cpu", small=True)]  # large enough to reach the soft cap
@@ -24,7 +24,7 @@ def test_peer_computes_its_workload(peer, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("peer", "name"), pairs("cudnn", "flex"))
+@pytest.mark.parametrize(("peer", "name"), pairs("cudnn", "flash", "flex"))
 def test_peer_computes_its_workload_on_a_gpu(peer, name):
     function, make = WORKLOADS[name]
     inputs = make("cuda", small=True)

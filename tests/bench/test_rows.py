@@ -1,20 +1,16 @@
-"""One row, and the process that it runs in."""
-
-import contextlib
-import importlib
+"""One row."""
 
 import pytest
 
-from warpsmith.bench import peers, rows
+from warpsmith.bench import peers, rows, tables
 from warpsmith.bench.records import Settings
-from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.report.terminal import plain
 
 SETTINGS = Settings("cpu", ("eager", "sdpa"), ("warpsmith",), small=True, seconds=0.05)
 
 
 def run(name):
-    row = rows.run(name, SETTINGS, lambda line: None)
+    row = rows.Match(name, SETTINGS, lambda line: None).measure()
     return row, {entry.name: entry for entry in row.entries}
 
 
@@ -25,6 +21,8 @@ def test_the_math_runs_beside_its_pytorch_spelling_and_the_peers():
     fastest = min(entries["eager"].ms, entries["sdpa"].ms)
     assert row.speedup == pytest.approx(fastest / entries["warpsmith"].ms)
     assert entries[row.fastest_peer].ms == fastest
+    assert row.emitters == ["torch"]
+    assert all(kernel.schedule for kernel in row.kernels)
 
 
 def test_a_model_goes_through_optimize():
@@ -39,29 +37,12 @@ def test_a_failing_peer_and_a_wrong_one_are_reported(monkeypatch):
     row, entries = run("causal_f32")
     assert row.passed
     assert entries["sdpa"].verified is False
-    assert "eager: ZeroDivisionError" in plain(row)
+    assert "eager: ZeroDivisionError" in plain(tables.of_row(row))
 
 
 def test_a_wrong_result_fails_the_row(monkeypatch):
-    monkeypatch.setattr(rows, "_from_math", lambda *_: lambda q, k, v: v.clone())
+    wrong = lambda q, k, v: v.clone()  # noqa: E731
+    monkeypatch.setattr(rows, "from_math", lambda problem, _: (wrong, problem.kernel))
     row, entries = run("causal_math")
     assert entries["warpsmith"].verified is False
     assert not row.passed
-
-
-def test_a_worker_outlives_a_crash_and_a_hang(tmp_path, monkeypatch):
-    (tmp_path / "bench_jobs.py").write_text(
-        "import os, time\n"
-        "def crash(say): say('crashing'); os._exit(3)\n"
-        "def hang(say): time.sleep(60)\n"
-        "def double(x, say): return 2 * x\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    jobs = importlib.import_module("bench_jobs")
-    with contextlib.closing(Worker(timeout=60)) as worker:
-        with pytest.raises(WorkerError, match=r"ended with code 3 \(last step: crashing\)"):
-            worker.call(jobs.crash, say=print)
-        assert worker.call(jobs.double, 21, say=print) == 42
-        worker.timeout = 0.2
-        with pytest.raises(WorkerError, match=r"stopped after 0\.2 s"):
-            worker.call(jobs.hang, say=print)

@@ -91,6 +91,12 @@ def test_no_verified_plan_is_exit_code_1(tmp_path):
         ("bench casual", "unknown workload 'casual'"),
         ("bench --peers eager,xla", "unknown peer 'xla'"),
         ("bench --output .", "cannot write"),
+        ("bench --lengths 1000", "the length 1000 does not divide the number of tokens"),
+        ("bench --heads 6x4", "--heads takes whole numbers"),
+        ("bench causal --heads 64", "need 'lengths' among the names"),
+        ("bench --plot a.pdf", "has to end in .svg or .png"),
+        ("bench --from no.json", "cannot read no.json"),
+        ("bench causal --from no.json", "--from measures nothing"),
     ],
 )
 def test_bad_input_is_one_line_and_exit_code_2(line, words):
@@ -147,14 +153,17 @@ def test_compile_shows_a_stage():
 
 
 def test_bench_writes_what_it_prints(tmp_path):
-    line = "bench wide_softmax --small --device cpu --peers eager --seconds 0.05 --json -o"
-    result = call(line, tmp_path / "out.json")
+    line = "bench wide_softmax lengths --heads 64 --lengths 64 --small --device cpu --peers eager"
+    result = call(f"{line} --seconds 0.05 --jobs 2 --json -o", tmp_path / "out.json")
     report = json.loads(result.stdout)
     assert result.exit_code == 0
     assert report == json.loads((tmp_path / "out.json").read_text())
     (row,) = report["rows"]
     assert (row["fastest_peer"], row["entries"][0]["verified"], row["left"]) == ("eager", True, [])
     assert report["compile_time"]["cached_seconds"] is not None
+    points = [(it["name"], it["entries"][0]["verified"]) for it in report["lengths"]["rows"]]
+    assert points == [("attention_d64_n64", True), ("causal_d64_n64", True)]
+    assert json.loads(call("bench --json --from", tmp_path / "out.json").stdout) == report
 
 
 def test_doctor(monkeypatch):

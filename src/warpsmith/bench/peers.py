@@ -1,5 +1,6 @@
 """The peers, each called as an expert would. All take the arguments of their workload."""
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,10 +10,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
+from warpsmith.base.errors import WarpsmithError
+
 Function = Callable[..., Any]
 
-NAMES = ("eager", "inductor", "cudnn", "sdpa", "flex")
+NAMES = ("eager", "inductor", "cudnn", "sdpa", "flash", "flash3", "flash4", "flex")
 COMPILED = ("inductor", "flex")
+# Their first call builds a kernel on the host, and launches it once.
+BUILT_ON_FIRST_CALL = ("cudnn", "flash4")
+_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
+_PACKAGES = {"flash3": "flash_attn_interface", "flash4": "flash_attn.cute.interface"}
 _SDPA: dict[str, dict[str, Any]] = {
     "attention": {},
     "causal": {"is_causal": True},
@@ -20,16 +27,23 @@ _SDPA: dict[str, dict[str, Any]] = {
 }
 
 
-def defaults(device: torch.device) -> tuple[str, ...]:
-    if device.type == "cuda":
-        return ("eager", "inductor", "cudnn", "flex")
-    return ("eager", "inductor", "sdpa")
+class NotInstalled(WarpsmithError):
+    """The peer's package is missing."""
+
+
+def defaults(device: torch.device, study: bool = False) -> tuple[str, ...]:
+    """The usual peers of a workload, or of a point in the study of lengths."""
+    if device.type != "cuda":
+        return ("eager", "inductor", "sdpa")
+    if study:
+        return ("cudnn", "flash", "flash3", "flash4", "flex", "inductor")
+    return ("eager", "inductor", "cudnn", "flex")
 
 
 def applies(peer: str, workload: str) -> bool:
-    if peer in ("cudnn", "sdpa"):
-        return workload in _SDPA
-    return peer != "flex" or workload in _FLEX
+    if peer in ("eager", "inductor"):
+        return True
+    return workload in (_FLEX if peer == "flex" else _SDPA)
 
 
 def plain(peer: str, workload: str, model: Function, inputs: Any) -> Function:
@@ -38,16 +52,34 @@ def plain(peer: str, workload: str, model: Function, inputs: Any) -> Function:
         return _FLEX[workload](inputs)
     if peer in ("eager", "inductor"):
         return model
+    if peer in _PACKAGES:
+        return _flash_attention(_PACKAGES[peer], causal=workload == "causal")
     options = _SDPA[workload]
 
     def sdpa(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, k, v, **options)
 
-    def cudnn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    def held(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(_BACKENDS[peer]):
             return F.scaled_dot_product_attention(q, k, v, **options)
 
-    return cudnn if peer == "cudnn" else sdpa
+    return held if peer in _BACKENDS else sdpa
+
+
+def _flash_attention(module: str, causal: bool) -> Function:
+    try:
+        function = importlib.import_module(module).flash_attn_func
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):  # it is there, but broken
+            raise
+        raise NotInstalled("not installed") from None
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # It wants positions before heads, at any strides. Some versions add the log-sum-exp.
+        found = function(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal=causal)
+        return (found[0] if isinstance(found, tuple) else found).transpose(1, 2)
+
+    return attend
 
 
 def build(peer: str, workload: str, model: Function, inputs: Any) -> Function:

@@ -1,26 +1,64 @@
-"""What a benchmark is asked to do, and what it found."""
+"""What a benchmark is asked to do, and what it found. Reading these needs no PyTorch."""
 
-from collections.abc import Iterator
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
 
-from rich.console import Group, RenderableType
-
-from warpsmith.report import record, terminal
+from warpsmith.base.errors import InputError
+from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
-from warpsmith.report.terminal import milliseconds, size, text
 
 OURS = "warpsmith"
+TITLES = {
+    "inductor": "Inductor",
+    "cudnn": "cuDNN",
+    "sdpa": "SDPA",
+    "flash": "FlashAttention-2",
+    "flash3": "FlashAttention-3",
+    "flash4": "FlashAttention-4",
+    "flex": "FlexAttention",
+}
 
 
 @dataclass(frozen=True)
 class Settings:
     device: str
-    peers: tuple[str, ...]
+    peers: tuple[str, ...]  # if empty, each row has the usual ones
     plans: tuple[str, ...]  # that `optimize` may choose from, for a whole model
     small: bool = False
     verify: bool = True
-    seconds: float = 1.0  # of timing, for one row
+    seconds: float = 1.0  # of timing, for one row; a point of the study of lengths gets half
     tune_seconds: float = 10.0
+
+
+@dataclass(frozen=True)
+class Point:
+    """One shape of attention in the study of lengths."""
+
+    workload: str  # "attention" or "causal"
+    batch: int
+    heads: int
+    length: int
+    head_size: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload}_d{self.head_size}_n{self.length}"
+
+    @property
+    def panel(self) -> tuple[str, int]:
+        """What the points of one curve have in common."""
+        return self.workload, self.head_size
+
+    @property
+    def scores(self) -> int:
+        return self.batch * self.heads * self.length**2
+
+    @property
+    def flops(self) -> int:
+        """Of the two products. Causal attention counts half."""
+        return (2 if self.workload == "causal" else 4) * self.scores * self.head_size
 
 
 @dataclass
@@ -30,21 +68,36 @@ class Entry:
     name: str
     is_peer: bool = True
     failure: str | None = None
+    skipped: str | None = None  # why it was not tried
     ms: float | None = None
+    tflops: float | None = None  # in the study of lengths
     spread: float | None = None  # the interquartile range, as a fraction of `ms`
     peak_bytes: int | None = None
-    first_call_seconds: float | None = None  # with whatever the disk caches held
+    first_call_seconds: float | None = None  # with the disk caches; None if others were compiling
     speedup: float | None = None  # of warpsmith over this
     verified: bool | None = None  # None if it was not checked
     verdict: str | None = None
 
 
 @dataclass
+class Target:
+    """Speed-ups over a peer: the floor has to hold, and tuning aims at the goal."""
+
+    floor: float
+    goal: float | None
+    peer: str
+    status: Literal["goal", "floor", "missed", "not judged"] = "not judged"  # the best reached
+    reason: str | None = None  # why it was not judged
+
+
+@dataclass
 class Row:
     name: str
+    point: Point | None = None
     entries: list[Entry] = field(default_factory=list)  # warpsmith first
     fastest_peer: str | None = None
     speedup: float | None = None  # of warpsmith over the fastest peer
+    target: Target | None = None
     plan: str | None = None  # for a whole model
     kernels: list[KernelRecord] = field(default_factory=list)
     left: list[LeftRecord] = field(default_factory=list)
@@ -56,8 +109,16 @@ class Row:
         ours = [entry for entry in self.entries if not entry.is_peer]
         return not self.failure and all(not e.failure and e.verified is not False for e in ours)
 
-    def __rich__(self) -> RenderableType:
-        return Group(*_row(self))
+    @property
+    def ours(self) -> Entry:
+        return self.entry(OURS) or Entry(OURS, is_peer=False, failure=self.failure)
+
+    @property
+    def emitters(self) -> list[str]:
+        return sorted({kernel.emitter for kernel in self.kernels})
+
+    def entry(self, name: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.name == name), None)
 
 
 @dataclass
@@ -71,88 +132,66 @@ class CompileTime:
 
 
 @dataclass
+class Lengths:
+    """Throughput against length. Batch times length is `tokens`; heads times size is `width`."""
+
+    tokens: int
+    width: int
+    dtype: str = "bfloat16"
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def convention(self) -> str:
+        return (
+            f"Forward attention in {self.dtype}, {self.tokens:,} tokens a batch, "
+            f"model width {self.width:,}; causal counts half"
+        )
+
+    @property
+    def points(self) -> dict[Point, Row]:
+        """In order of mask, head size and length."""
+        found = {row.point: row for row in self.rows if row.point}
+        return {p: found[p] for p in sorted(found, key=lambda p: (p.panel, p.length))}
+
+    @property
+    def contenders(self) -> list[str]:
+        """Those that were timed somewhere."""
+        entries = [entry for row in self.rows for entry in row.entries]
+        timed = {entry.name for entry in entries if entry.tflops}
+        return [name for name in dict.fromkeys(entry.name for entry in entries) if name in timed]
+
+
+@dataclass
 class BenchReport:
     device: str
     versions: dict[str, str]
     settings: Settings
     rows: list[Row] = field(default_factory=list)
+    lengths: Lengths | None = None
     compile_time: CompileTime | None = None
     seconds: float = 0.0
 
     @property
     def passed(self) -> bool:
         compiled = self.compile_time is None or not self.compile_time.failure
-        return compiled and all(row.passed for row in self.rows)
+        studied = self.lengths.rows if self.lengths else []
+        return compiled and all(row.passed for row in (*self.rows, *studied))
 
     def to_json(self) -> str:
         return record.to_json(self)
 
-    def __rich__(self) -> RenderableType:
-        return Group(*_summary(self))
-
-
-def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
-
-
-def _status(entry: Entry) -> str:
-    checked = {True: "verified", False: "disagrees", None: "not checked"}
-    return "failed" if entry.failure else checked[entry.verified]
-
-
-def _row(row: Row) -> Iterator[RenderableType]:
-    yield text(f"{row.name}, with the plan {row.plan}" if row.plan else row.name, "bold")
-    headings = ("", "status", "ms", "spread", "peak", "first call", "speed-up")
-    cells = [
-        (
-            entry.name,
-            _status(entry),
-            milliseconds(entry.ms),
-            "-" if entry.spread is None else f"{entry.spread:.0%}",
-            size(entry.peak_bytes),
-            "-" if entry.first_call_seconds is None else f"{entry.first_call_seconds:.1f} s",
-            _ratio(entry.speedup),
-        )
-        for entry in row.entries
-    ]
-    if cells:
-        yield terminal.table(headings, cells, right=headings[2:])
-    for entry in row.entries:
-        if entry.failure or (entry.verdict and not entry.verified):
-            yield text(f"{entry.name}: {entry.failure or entry.verdict}", "yellow")
-    if row.failure:
-        yield text(row.failure, "yellow")
-    for kernel in row.kernels:
-        if kernel.fallback:
-            yield text(f"{kernel.name} fell back to {kernel.emitter}: {kernel.fallback}", "yellow")
-    if row.left:
-        yield text("left: " + ", ".join(dict.fromkeys(item.operation for item in row.left)), "dim")
-    yield text("")
-
-
-def _summary(report: BenchReport) -> Iterator[RenderableType]:
-    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    yield text(f"{report.device}; {versions}{'; small sizes' * report.settings.small}", "bold")
-    cells = []
-    for row in report.rows:
-        ours = row.entries[0] if row.entries else Entry(OURS, failure=row.failure)
-        peer_ms = next((entry.ms for entry in row.entries if entry.name == row.fastest_peer), None)
-        cells.append(
-            (
-                row.name,
-                "failed" if row.failure else _status(ours),
-                milliseconds(ours.ms),
-                row.fastest_peer or "-",
-                milliseconds(peer_ms),
-                _ratio(row.speedup),
+    @staticmethod
+    def read(path: Path) -> "BenchReport":
+        try:
+            data = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except ValueError as error:
+            raise InputError(f"{path} is not JSON: {error}") from None
+        if not isinstance(data, dict) or not {"format", "rows"} <= data.keys():
+            raise InputError(f"{path} was not written by `warpsmith bench`")
+        if data["format"] != record.FORMAT:
+            raise InputError(
+                f"{path} has format {data['format']!r}, and this version reads {record.FORMAT}"
             )
-        )
-    headings = ("workload", "status", "ms", "fastest peer", "its ms", "speed-up")
-    yield terminal.table(headings, cells, right=("ms", "its ms", "speed-up"))
-    if (figure := report.compile_time) and figure.failure:
-        yield text(f"\nFirst call of {figure.name}: {figure.failure}", "yellow")
-    elif figure:
-        yield text(
-            f"\nFirst call of {figure.name}: {figure.cold_seconds:.1f} s cold, "
-            f"{figure.cached_seconds:.1f} s from the cache"
-        )
+        return record.from_data(BenchReport, data, str(path))

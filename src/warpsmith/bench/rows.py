@@ -1,57 +1,60 @@
-"""The work of one row: building its contenders, timing them in turns, and checking them."""
+"""The work of one row: building its contenders, checking them, and timing them in turns."""
 
 import collections
 import contextlib
 import functools
-import importlib
-import os
+import statistics
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from warpsmith import api
-from warpsmith.bench import peers
+from warpsmith.bench import lengths, peers
 from warpsmith.bench.peers import Function
-from warpsmith.bench.records import OURS, Entry, Row, Settings
+from warpsmith.bench.records import OURS, Entry, Point, Row, Settings
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.kernel import Kernel
-from warpsmith.measure import memory
+from warpsmith.compiler.steps import KernelInfo
+from warpsmith.measure import memory, turns
 from warpsmith.measure.timing import time_interleaved
-from warpsmith.measure.verify import Verifier
+from warpsmith.measure.verify import Verdict, Verifier
 from warpsmith.programs import examples, loader
 from warpsmith.programs.models import MODELS
 from warpsmith.programs.request import Request, one_line
 from warpsmith.programs.workloads import WORKLOADS
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
+Case = str | Point  # a built-in example, or a point of the study of lengths
 Say = Callable[[str], None]
+CHECK = "check"  # the last part of a row's preparation; the others are its contenders
 _FROM_PYTORCH = "warpsmith from PyTorch"
 _MODEL_BUDGET = 3600.0  # so that no plan is skipped
 
 
 @dataclass(frozen=True)
 class Problem:
-    workload: str  # which says what peers there are
     model: Function
     inputs: Any
     kernel: Kernel | None
     device: torch.device
 
     @staticmethod
-    def load(name: str, settings: Settings) -> "Problem":
+    def load(case: Case, settings: Settings) -> "Problem":
         device = torch.device(settings.device)
         if device.index is not None:
             torch.cuda.set_device(device)
-        loaded = loader.load(name, Request(device, small=settings.small))
-        if name == examples.MATH:  # held to the PyTorch spelling, not to its own reference
+        if isinstance(case, Point):
+            return Problem(WORKLOADS[case.workload][0], lengths.inputs(case, device), None, device)
+        loaded = loader.load(case, Request(device, small=settings.small))
+        if case == examples.MATH:  # held to the PyTorch spelling, not to its own reference
             assert isinstance(loaded.inputs, dict)
             inputs = tuple(loaded.inputs.values())
-            return Problem("causal", WORKLOADS["causal"][0], inputs, loaded.kernel, device)
-        return Problem(workload_of(name), loaded.model, loaded.inputs, None, device)
+            return Problem(WORKLOADS["causal"][0], inputs, loaded.kernel, device)
+        return Problem(loaded.model, loaded.inputs, None, device)
 
     def bind(self, function: Function) -> Callable[[], object]:
         if isinstance(self.inputs, dict):
@@ -70,44 +73,66 @@ class Problem:
         return time.perf_counter() - start
 
 
-def workload_of(name: str) -> str:
-    return "causal" if name in (examples.MATH, "causal_f32") else name
+def empty_row(case: Case) -> Row:
+    return Row(case.name, case) if isinstance(case, Point) else Row(case)
 
 
-def run(name: str, settings: Settings, say: Say) -> Row:
-    start = time.perf_counter()
-    with torch.no_grad():
-        row = _Match(name, settings, say).run()
-    torch.compiler.reset()
-    memory.release()
-    row.seconds = time.perf_counter() - start
-    return row
+def workload_of(case: Case) -> str:
+    """The name that says what peers there are."""
+    if isinstance(case, Point):
+        return case.workload
+    return "causal" if case in (examples.MATH, "causal_f32") else case
 
 
-class _Match:
-    def __init__(self, name: str, settings: Settings, say: Say) -> None:
-        self.settings, self.say = settings, say
-        self.problem = Problem.load(name, settings)
-        self.row = Row(name)
-        self.entries: dict[str, Entry] = {}
+def peers_of(case: Case, settings: Settings) -> list[str]:
+    usual = peers.defaults(torch.device(settings.device), isinstance(case, Point))
+    return [peer for peer in settings.peers or usual if peers.applies(peer, workload_of(case))]
+
+
+class Match:
+    """`prepare` may run beside other processes' work; `measure` needs a quiet machine.
+
+    `dropped` gives the reason for each peer that must not be tried.
+    """
+
+    def __init__(
+        self, case: Case, settings: Settings, say: Say, dropped: Mapping[str, str] | None = None
+    ) -> None:
+        self.case, self.settings, self.say = case, settings, say
+        self.problem = Problem.load(case, settings)
+        self.row = empty_row(case)
+        ours = [OURS, _FROM_PYTORCH] if self.problem.kernel else [OURS]
+        self.entries = {name: Entry(name, is_peer=False) for name in ours}
+        for peer in peers_of(case, settings):
+            self.entries[peer] = Entry(peer, failure=(dropped or {}).get(peer))
+        others = [entry.name for entry in self.entries.values() if entry.is_peer]
+        self.pending = [OURS, *(peer for peer in others if not self.entries[peer].failure), CHECK]
         self.functions: dict[str, Function] = {}
 
-    def run(self) -> Row:
-        problem, row = self.problem, self.row
-        if row.name in MODELS:
-            self.optimize()
-        elif problem.kernel:
-            self.enter(OURS, lambda: _from_math(problem, self.settings), is_peer=False)
-            self.compile(_FROM_PYTORCH)
-        else:
-            self.compile(OURS)
-        for peer in self.settings.peers:
-            if peers.applies(peer, problem.workload):
-                arguments = peer, problem.workload, problem.model, problem.inputs
-                self.enter(peer, functools.partial(peers.build, *arguments))
-        self.time()
-        if self.settings.verify:
-            self.check()
+    @torch.no_grad()
+    def prepare(self, part: str) -> None:
+        """Make a contender's first call, or check them all. No part is done twice."""
+        if part not in self.pending:
+            return
+        for earlier in self.pending[:-1] if part == CHECK else ():
+            self.prepare(earlier)
+        self.pending.remove(part)
+        start = time.perf_counter()
+        with turns.held():
+            if part == OURS:
+                self._ours()
+            elif part != CHECK:
+                self._peer(part)
+            elif self.settings.verify:
+                self._check()
+        self.row.seconds += time.perf_counter() - start
+
+    @torch.no_grad()
+    def measure(self) -> Row:
+        self.prepare(CHECK)
+        row, start = self.row, time.perf_counter()
+        with turns.held():
+            self._time()
         row.entries = list(self.entries.values())
         ours = self.entries[OURS].ms
         for entry in row.entries[1:]:
@@ -116,14 +141,17 @@ class _Match:
         if timed := [entry for entry in row.entries if entry.is_peer and entry.ms]:
             fastest = min(timed, key=lambda entry: entry.ms or 0.0)
             row.fastest_peer, row.speedup = fastest.name, fastest.speedup
+        row.seconds += time.perf_counter() - start
         return row
 
     @contextlib.contextmanager
-    def attempt(self, name: str, is_peer: bool = True) -> Iterator[Entry]:
+    def _attempt(self, name: str) -> Iterator[Entry]:
         """A contender that fails is noted and dropped."""
-        entry = self.entries.setdefault(name, Entry(name, is_peer))
+        entry = self.entries[name]
         try:
             yield entry
+        except peers.NotInstalled as error:
+            entry.skipped = str(error)
         except Exception as error:
             inner = getattr(error, "inner_exception", error)
             entry.failure = "out of memory" if memory.is_out_of_memory(error) else one_line(inner)
@@ -134,27 +162,40 @@ class _Match:
             self.problem.wait()  # raises if the failure has broken the device's context
             memory.release()
 
-    def enter(self, name: str, build: Callable[[], Function], is_peer: bool = True) -> None:
+    def _enter(self, name: str, build: Callable[[], Function]) -> None:
         self.say(f"first call of {name}")
-        with self.attempt(name, is_peer) as entry:
+        with self._attempt(name) as entry:
             self.functions[name] = build()
-            entry.first_call_seconds = self.problem.seconds(self.functions[name])
+            with turns.held(name not in peers.BUILT_ON_FIRST_CALL):
+                entry.first_call_seconds = self.problem.seconds(self.functions[name])
 
-    def compile(self, name: str) -> None:
-        function, backend = _from_pytorch(self.problem, self.settings)
-        self.enter(name, lambda: function, is_peer=False)
-        if name != OURS or name not in self.functions:
+    def _peer(self, peer: str) -> None:
+        problem = self.problem
+        if self.row.point:
+            with self._attempt(peer) as entry:
+                entry.skipped = lengths.room_for(peer, self.row.point, problem.device)
+            if entry.skipped or entry.failure:
+                return
+        arguments = peer, workload_of(self.case), problem.model, problem.inputs
+        self._enter(peer, functools.partial(peers.build, *arguments))
+
+    def _ours(self) -> None:
+        if self.case in MODELS:
+            return self._optimize()
+        function, backend = from_pytorch(self.problem, self.settings)
+        if self.problem.kernel:
+            math, kernel = from_math(self.problem, self.settings)
+            self._enter(OURS, lambda: math)
+            self._enter(_FROM_PYTORCH, lambda: function)
+            self.row.kernels = list(map(_record, kernel.kernels()))
             return
-        self.row.kernels = [
-            KernelRecord(k.name, k.emitter, k.why, k.schedule, k.fallback)
-            for region in backend.regions
-            for k in region.kernels()
-        ]
+        self._enter(OURS, lambda: function)
+        self.row.kernels = [_record(k) for region in backend.regions for k in region.kernels()]
         left = collections.Counter((it.operation, it.reason, it.source) for it in backend.left)
         self.row.left = [LeftRecord(*key, count) for key, count in left.items()]
 
-    def optimize(self) -> None:
-        with self.attempt(OURS, is_peer=False) as entry:
+    def _optimize(self) -> None:
+        with self._attempt(OURS) as entry:
             self.functions[OURS] = fast = api.optimize(
                 self.problem.model,
                 self.problem.inputs,
@@ -172,90 +213,79 @@ class _Match:
             self.row.plan, self.row.left = plan.name, plan.left
             self.row.kernels = [kernel for region in plan.regions for kernel in region.kernels]
 
-    def time(self) -> None:
+    def _time(self) -> None:
         self.say("timing")
         # A second call that fails must cost one contender, not the row.
-        slowest = 0.0
+        costs = []
         for name in list(self.functions):
-            with self.attempt(name):
-                slowest = max(slowest, self.problem.seconds(self.functions[name]))
-        calls = {name: self.problem.bind(function) for name, function in self.functions.items()}
-        # The timer gives a slow call fewer rounds, unless the budget covers seven.
-        seconds = max(self.settings.seconds, min(8 * slowest * len(calls), 10.0))
-        for name, timing in time_interleaved(calls, self.problem.device, seconds=seconds).items():
+            with self._attempt(name):
+                costs.append(self.problem.seconds(self.functions[name]))
+        names = [name for name in self.entries if name in self.functions]
+        if not names:
+            return
+        # The timer gives a slow call fewer rounds, unless the budget covers seven. In the study,
+        # the one peer that is many times slower than the rest makes do with three or more.
+        point, least = self.row.point, self.settings.seconds
+        cost, least = (statistics.median_high(costs), least / 2) if point else (max(costs), least)
+        timings = time_interleaved(
+            {name: self.problem.bind(self.functions[name]) for name in names},
+            self.problem.device,
+            seconds=max(least, min(8 * cost * len(names), 10.0)),
+            memory=point is None,
+        )
+        for name, timing in timings.items():
             entry = self.entries[name]
             if timing.out_of_memory:
                 entry.failure = "out of memory"
-                del self.functions[name]
             else:
                 entry.ms, entry.peak_bytes = timing.ms, timing.peak_bytes
                 entry.spread = timing.spread if len(timing.samples) > 1 else None
+                entry.tflops = point.flops / timing.ms / 1e9 if point else None
 
-    def check(self) -> None:
+    def _check(self) -> None:
         """warpsmith on fresh draws at several scales; the others on the example."""
-        problem = self.problem
-        example = Verifier(problem.model, problem.inputs, draws=0)
-        for name, function in self.functions.items():
-            entry = self.entries[name]
-            if name == "eager" or entry.verified:
+        problem, point = self.problem, self.row.point
+
+        @functools.cache
+        def example() -> Any:
+            if point:
+                return lengths.Sample(point, problem.inputs)
+            return Verifier(problem.model, problem.inputs, draws=0)
+
+        def judge(name: str, function: Function) -> Verdict:
+            if name != OURS:
+                return example().check(function)
+            if point:
+                return example().check_twice(point, function)
+            return api.verify(problem.model, function, problem.inputs)
+
+        for name, entry in self.entries.items():
+            if name == "eager" or entry.verified or name not in self.functions:
                 continue
             self.say(f"verifying {name}")
             try:
-                if name == OURS:
-                    verdict = api.verify(problem.model, function, problem.inputs)
-                else:
-                    verdict = example.check(function)
+                verdict = judge(name, self.functions[name])
                 entry.verified = None if verdict.out_of_memory else verdict.ok
                 entry.verdict = str(verdict)
             except Exception as error:
                 entry.verdict = f"it could not be checked: {one_line(error)}"
             if name == OURS and entry.verified is None:
                 self.row.failure = "warpsmith's result is unverified"
-            memory.release()
+            if not point or entry.verified is None:
+                memory.release()
+        example.cache_clear()
 
 
-def _from_pytorch(problem: Problem, settings: Settings) -> tuple[Function, Backend]:
+def _record(kernel: KernelInfo) -> KernelRecord:
+    return KernelRecord(kernel.name, kernel.emitter, kernel.why, kernel.schedule, kernel.fallback)
+
+
+def from_pytorch(problem: Problem, settings: Settings) -> tuple[Function, Backend]:
     backend = Backend(Options(rest="aten", tune_seconds=settings.tune_seconds))
     return torch.compile(problem.model, backend=backend, dynamic=False), backend
 
 
-def _from_math(problem: Problem, settings: Settings) -> Function:
+def from_math(problem: Problem, settings: Settings) -> tuple[Function, Kernel]:
     assert problem.kernel
     kernel = Kernel(problem.kernel.formula.text, Options(tune_seconds=settings.tune_seconds))
-    return lambda q, k, v: kernel(Q=q, K=k, V=v)
-
-
-def first_call(name: str, settings: Settings, caches: str, say: Say) -> float:
-    """For a fresh process: the seconds of warpsmith's first call, with its caches in a folder."""
-    for variable in ("WARPSMITH_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-        os.environ[variable] = os.path.join(caches, variable.lower())
-    problem = Problem.load(name, settings)
-    if problem.device.type == "cuda":
-        importlib.import_module("triton")
-    with torch.no_grad():
-        if problem.kernel:
-            return problem.seconds(_from_math(problem, settings))
-        return problem.seconds(_from_pytorch(problem, settings)[0])
-
-
-class _Compiled(Exception):
-    """Stops a peer before it runs."""
-
-
-def precompile(name: str, peer: str, settings: Settings) -> None:
-    """Fill Inductor's disk cache. No kernel runs: Inductor would tune it on a busy GPU."""
-    inductor = importlib.import_module("torch._inductor")
-    config: Any = importlib.import_module("torch._inductor.config")
-    config.compile_threads = 1  # the other cores have workers of their own
-    torch.compiler.reset()
-    memory.release()  # what this worker's last peer held
-
-    def stop(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
-        inductor.compile(graph, inputs)
-        raise _Compiled
-
-    # Whatever else goes wrong here happens again when the row runs, and is reported there.
-    with contextlib.suppress(Exception), torch.no_grad():
-        problem = Problem.load(name, settings)
-        function = peers.plain(peer, problem.workload, problem.model, problem.inputs)
-        problem.bind(torch.compile(function, backend=stop, dynamic=False))()
+    return lambda q, k, v: kernel(Q=q, K=k, V=v), kernel

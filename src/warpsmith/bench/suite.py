@@ -1,35 +1,45 @@
-"""The whole run: peers compiled in parallel, then one row at a time, then the compile time."""
+"""The whole run: the workloads, the study of lengths, and then the compile time."""
 
-import concurrent.futures
 import contextlib
+import dataclasses
 import importlib.metadata
-import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 import warpsmith
 from warpsmith.base.errors import InputError
-from warpsmith.bench import peers, rows
-from warpsmith.bench.records import BenchReport, CompileTime, Row, Settings
+from warpsmith.bench import jobs, lengths, rows, targets
+from warpsmith.bench.crew import Crew
+from warpsmith.bench.records import BenchReport, CompileTime, Lengths, Point, Row, Settings
 from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.measure import devices
 from warpsmith.programs import examples
 from warpsmith.programs.models import MODELS
 
-GPU_ROWS = (
-    "attention", "causal", examples.MATH, "softcap_gqa", "alibi", "window_sinks", "decode_gqa",
-    "gated_pair_bias", "linear_cross_entropy", "contrastive", "nearest_centroid",
-    "gaussian_matvec", "residual_rmsnorm", "wide_softmax", "swiglu",
-    "t5_enc_b8_s2048", "gemma2_4l_b2_s4096",
-)  # fmt: skip
+GROUPS = {
+    "forward": (
+        "attention", "causal", examples.MATH, "softcap_gqa", "alibi", "window_sinks", "decode_gqa",
+        "gated_pair_bias", "linear_cross_entropy", "contrastive", "nearest_centroid",
+        "gaussian_matvec", "residual_rmsnorm", "wide_softmax", "swiglu",
+    ),
+    "models": ("t5_enc_b8_s2048", "gemma2_4l_b2_s4096"),
+}  # fmt: skip
 CPU_ROWS = ("causal_f32", examples.MATH)
 PLANS = ("warpsmith+inductor", "warpsmith")
-_WORKER_BYTES = 5 * 2**30  # of a GPU, for one row's inputs and a context
+_WORKER_BYTES = 5 * 2**30  # of a GPU, so that most is left beside the inputs and contexts
+
+
+@dataclass(frozen=True)
+class Selection:
+    names: tuple[str, ...]
+    study: Lengths | None = None
+    points: Sequence[Point] = ()
 
 
 def choose(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -41,23 +51,43 @@ def choose(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, 
     return tuple(dict.fromkeys(chosen))
 
 
-def run(
+def select(
     names: Sequence[str],
+    settings: Settings,
+    head_sizes: Sequence[int] = (),
+    chosen_lengths: Sequence[int] = (),
+    to_draw: bool = False,
+) -> Selection:
+    """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
+    names = choose("workload", names, (*GROUPS, lengths.NAME, *examples.NAMES))
+    if head_sizes or chosen_lengths or to_draw:
+        if names and lengths.NAME not in names:
+            raise InputError(f"--heads, --lengths and --plot need {lengths.NAME!r} among the names")
+        names = names or (lengths.NAME,)
+    elif not names:
+        whole = settings.device != "cpu" or settings.small
+        names = (*GROUPS, lengths.NAME) if whole else CPU_ROWS
+    single = [each for name in names if name != lengths.NAME for each in GROUPS.get(name, [name])]
+    if lengths.NAME not in names:
+        return Selection(tuple(dict.fromkeys(single)))
+    study, points = lengths.plan(settings, head_sizes, chosen_lengths)
+    return Selection(tuple(dict.fromkeys(single)), study, points)
+
+
+def run(
+    selection: Selection,
     settings: Settings,
     *,
     say: Callable[[str], None],
     show: Callable[[Row], None],
     output: Path | None = None,
     compile_time: bool = True,
-    jobs: int | None = None,
+    workers: int | None = None,
     timeout: float = 600.0,
 ) -> BenchReport:
     start, device = time.monotonic(), torch.device(settings.device)
-    names = names or (GPU_ROWS if device.type == "cuda" or settings.small else CPU_ROWS)
-    versions = {"warpsmith": warpsmith.__version__, "torch": str(torch.__version__)}
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        versions["triton"] = importlib.metadata.version("triton")
-    report = BenchReport(devices.describe(device).name, versions, settings)
+    name = devices.describe(device).name
+    report = BenchReport(name, _versions(device), settings, lengths=selection.study)
 
     def save() -> None:
         report.seconds = time.monotonic() - start
@@ -65,27 +95,49 @@ def run(
             _write(output, report.to_json())
 
     save()
-    with contextlib.closing(Worker(timeout)) as worker:
-        worker.start(rows.__name__)
-        _precompile(names, settings, jobs, say)
-        for number, name in enumerate(names, 1):
-            prefix = f"{name} ({number} of {len(names)})"
-            try:
-                row = worker.call(rows.run, name, settings, say=_prefixed(prefix, say))
-            except WorkerError as error:
-                row = Row(name, failure=str(error))
-            report.rows.append(row)
-            save()
-            show(row)
-    if compile_time and (single := [name for name in names if name not in MODELS]):
-        name = "causal" if "causal" in single else single[0]
-        report.compile_time = _compile_time(name, settings, timeout, say)
+    single = [name for name in selection.names if name not in MODELS and compile_time]
+    size = min(workers or _usual_workers(device), max(len(selection.names), len(selection.points)))
+    with contextlib.ExitStack() as stack:
+        fresh = [stack.enter_context(contextlib.closing(Worker(timeout))) for _ in range(2)]
+        for worker in fresh if single and size > 1 else ():
+            worker.start(jobs.__name__)
+        with contextlib.closing(Crew(size, settings, timeout, say)) as crew:
+            for cases in (selection.names, selection.points):
+                for row in crew.measure(cases):
+                    row.target = targets.judge(row, settings, report.device, _rivals(row, settings))
+                    (report.lengths if row.point and report.lengths else report).rows.append(row)
+                    save()
+                    show(row)
+        if single:
+            name = "causal" if "causal" in single else single[0]
+            report.compile_time = _compile_time(name, settings, fresh, say)
     save()
     return report
 
 
-def _prefixed(prefix: str, say: Callable[[str], None]) -> Callable[[str], None]:
-    return lambda line: say(f"{prefix}: {line}")
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"warpsmith": warpsmith.__version__, "torch": str(torch.__version__)}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        versions["triton"] = importlib.metadata.version("triton")
+    with contextlib.suppress(RuntimeError):  # a cuDNN that does not match fails as a peer too
+        if device.type == "cuda" and not torch.version.hip:
+            number = torch.backends.cudnn.version() or 0  # type: ignore[no-untyped-call]
+            versions["cudnn"] = f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+    return versions
+
+
+def _usual_workers(device: torch.device) -> int:
+    if device.type != "cuda":  # the inputs of many rows at once might not fit
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    fitting = torch.cuda.get_device_properties(device).total_memory // _WORKER_BYTES
+    return max(1, min(cores - 1, fitting))
+
+
+def _rivals(row: Row, settings: Settings) -> list[str]:
+    """The usual peers that can be the fastest."""
+    usual = rows.peers_of(row.point or row.name, dataclasses.replace(settings, peers=()))
+    return [peer for peer in usual if peer != "eager"]
 
 
 def _write(path: Path, text: str) -> None:
@@ -100,40 +152,16 @@ def _write(path: Path, text: str) -> None:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _precompile(
-    names: Sequence[str], settings: Settings, jobs: int | None, say: Callable[[str], None]
-) -> None:
-    tasks = [
-        (name, peer)
-        for name in sorted(names, key=lambda name: name not in MODELS)  # the slowest first
-        for peer in settings.peers
-        if peer in peers.COMPILED and peers.applies(peer, rows.workload_of(name))
-        if name != examples.MATH or {"causal", "causal_f32"}.isdisjoint(names)
-    ]
-    if jobs is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        jobs = 0  # on a CPU, the inputs of many rows at once might not fit
-        if (device := torch.device(settings.device)).type == "cuda":
-            fitting = torch.cuda.get_device_properties(device).total_memory // _WORKER_BYTES
-            jobs = min(cores - 1, fitting)
-    if (jobs := min(jobs, len(tasks))) < 2:
-        return
-    say(f"compiling {len(tasks)} peers in {jobs} processes")
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(jobs, context) as pool:
-        concurrent.futures.wait([pool.submit(rows.precompile, *task, settings) for task in tasks])
-
-
 def _compile_time(
-    name: str, settings: Settings, timeout: float, say: Callable[[str], None]
+    name: str, settings: Settings, fresh: Sequence[Worker], say: Callable[[str], None]
 ) -> CompileTime:
     seconds = []
     with tempfile.TemporaryDirectory(prefix="warpsmith-bench-") as caches:
-        for state in ("cold", "from the cache"):
+        for state, worker in zip(("cold", "from the cache"), fresh, strict=True):
             say(f"first call of {name} in a fresh process, {state}")
-            with contextlib.closing(Worker(timeout)) as worker:
+            with contextlib.closing(worker):
                 try:
-                    seconds.append(worker.call(rows.first_call, name, settings, caches, say=say))
+                    seconds.append(worker.call(jobs.first_call, name, settings, caches, say=say))
                 except WorkerError as error:
                     return CompileTime(name, failure=str(error))
     return CompileTime(name, seconds[0], seconds[1])

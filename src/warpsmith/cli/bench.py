@@ -10,13 +10,20 @@ import typer
 from warpsmith.base.errors import InputError
 from warpsmith.cli import flags, output
 
+_STUDY = "Throughput against length"
+
 
 def bench(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Built-in examples. By default, this device's suite.")
+        list[str] | None,
+        typer.Argument(
+            help="Built-in examples, the groups forward and models, or the study lengths. "
+            "By default, this device's suite."
+        ),
     ] = None,
     peers: Annotated[
-        list[str] | None, typer.Option(help="Some of eager,inductor,cudnn,sdpa,flex.")
+        list[str] | None,
+        typer.Option(help="Some of eager,inductor,cudnn,sdpa,flash,flash3,flash4,flex."),
     ] = None,
     plans: Annotated[
         list[str] | None, typer.Option(help="For whole models: warpsmith+inductor,warpsmith.")
@@ -28,50 +35,82 @@ def bench(
     seconds: Annotated[float, typer.Option(help="Least seconds of timing a row.")] = 1.0,
     tune_seconds: Annotated[float, typer.Option(help="warpsmith's tuning budget.")] = 10.0,
     jobs: Annotated[
-        int | None, typer.Option(min=0, help="Processes that compile the peers beforehand.")
+        int | None, typer.Option(min=1, help="Processes that compile rows side by side.")
     ] = None,
-    timeout: Annotated[int, typer.Option(min=1, help="Seconds after which a row fails.")] = 600,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds after which a step fails.")] = 600,
     file: Annotated[
         Path | None, typer.Option("--output", "-o", help="A JSON file, rewritten after each row.")
+    ] = None,
+    saved: Annotated[
+        Path | None, typer.Option("--from", help="Measure nothing: show or draw this JSON file.")
+    ] = None,
+    heads: Annotated[
+        list[str] | None, typer.Option(help="Head sizes, as in 64,128.", rich_help_panel=_STUDY)
+    ] = None,
+    lengths: Annotated[
+        list[str] | None, typer.Option(help="As in 512,8192.", rich_help_panel=_STUDY)
+    ] = None,
+    picture: Annotated[
+        Path | None,
+        typer.Option("--plot", help="Draw it in an .svg or .png file.", rich_help_panel=_STUDY),
     ] = None,
     as_json: flags.Json = False,
     device: flags.Device = None,
     small: flags.Small = False,
 ) -> None:
     """Time warpsmith beside its peers, in one interleaved run for each workload."""
+    from warpsmith.bench import plot, records, tables
+
     progress = output.Progress()
     with output.errors(), output.stdout_kept_clean() if as_json else contextlib.nullcontext():
-        from warpsmith.bench import peers as known
-        from warpsmith.bench import records, suite
-        from warpsmith.programs import examples
-        from warpsmith.programs.request import device_named
+        if picture:
+            plot.require(picture)
+        if saved:
+            if names or peers or plans or heads or lengths or file or device or small:
+                raise InputError("--from measures nothing, and goes only with --plot and --json")
+            report = records.BenchReport.read(saved)
+        else:
+            from warpsmith.bench import peers as known
+            from warpsmith.bench import suite
+            from warpsmith.programs.request import device_named
 
-        if not (0 < seconds < math.inf and 0 <= tune_seconds < math.inf):
-            raise InputError("--seconds has to be positive, and --tune-seconds zero or more")
-        found = device_named(device)
-        usual_plans = suite.PLANS if found.type == "cuda" else ("warpsmith",)
-        settings = records.Settings(
-            str(found),
-            suite.choose("peer", peers or known.defaults(found), known.NAMES),
-            suite.choose("plan", plans or usual_plans, suite.PLANS),
-            small,
-            verify,
-            seconds,
-            tune_seconds,
-        )
-        report = suite.run(
-            suite.choose("workload", names or (), examples.NAMES),
-            settings,
-            say=progress,
-            show=output.show,
-            output=file,
-            compile_time=compile_time,
-            jobs=jobs,
-            timeout=timeout,
-        )
+            if not (0 < seconds < math.inf and 0 <= tune_seconds < math.inf):
+                raise InputError("--seconds has to be positive, and --tune-seconds zero or more")
+            found = device_named(device)
+            usual_plans = suite.PLANS if found.type == "cuda" else ("warpsmith",)
+            settings = records.Settings(
+                str(found),
+                suite.choose("peer", peers or (), known.NAMES),
+                suite.choose("plan", plans or usual_plans, suite.PLANS),
+                small,
+                verify,
+                seconds,
+                tune_seconds,
+            )
+            narrowed = _integers("--heads", heads), _integers("--lengths", lengths)
+            report = suite.run(
+                suite.select(names or (), settings, *narrowed, to_draw=picture is not None),
+                settings,
+                say=progress,
+                show=lambda row: output.show(tables.of_row(row)),
+                output=file,
+                compile_time=compile_time,
+                workers=jobs,
+                timeout=timeout,
+            )
     if as_json:
         typer.echo(report.to_json())
     else:
-        output.show(report)
+        output.show(tables.of_report(report))
+    if picture:
+        with output.errors():
+            plot.draw(report, picture)
     if not report.passed:
         raise typer.Exit(1)
+
+
+def _integers(flag: str, given: list[str] | None) -> list[int]:
+    parts = [part.strip() for value in given or () for part in value.split(",")]
+    if wrong := [part for part in parts if not part.isdecimal()]:
+        raise InputError(f"{flag} takes whole numbers joined by commas, not {wrong[0]!r}")
+    return [int(part) for part in parts]

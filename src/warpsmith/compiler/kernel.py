@@ -13,6 +13,7 @@ from warpsmith.compiler.frontend.math_lower import FLOATS, Lowered, kind, lower
 from warpsmith.compiler.frontend.math_ranges import measure, parse
 from warpsmith.compiler.frontend.math_text import decode
 from warpsmith.compiler.ir.program import Program
+from warpsmith.compiler.steps import KernelInfo
 
 _MOST_SIGNATURES = 1024
 
@@ -82,6 +83,10 @@ class Kernel:
         lowered = lower(self.formula, [kind(arguments[name]) for name in self.inputs])
         sizes = _remaining(lowered, lowered.sizes(lengths, arguments))
         return lowered.program, [*(arguments[t.name] for t in lowered.program.inputs), *sizes]
+
+    def kernels(self) -> list[KernelInfo]:
+        """The kernels generated so far."""
+        return [info for compiled in self._compiled.values() for info in compiled.kernels()]
 
     def _prepare(self, arguments: dict[str, Any]) -> _Call:
         lengths = measure(self.formula, arguments)

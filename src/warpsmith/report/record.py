@@ -42,8 +42,8 @@ def _convert(kind: Any, data: Any, where: str) -> Any:
         return None if data is None else _convert(arguments[0], data, where)
     if origin is typing.Literal and data in arguments:
         return data
-    if origin is list and isinstance(data, list):
-        return [_convert(arguments[0], item, f"{where}[{at}]") for at, item in enumerate(data)]
+    if origin in (list, tuple) and isinstance(data, list):  # and only `tuple[X, ...]`
+        return origin(_convert(arguments[0], x, f"{where}[{at}]") for at, x in enumerate(data))
     if origin is dict and isinstance(data, dict):
         return {key: _convert(arguments[1], item, f"{where}.{key}") for key, item in data.items()}
     if dataclasses.is_dataclass(kind) and isinstance(data, dict):

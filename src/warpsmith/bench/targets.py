@@ -1,0 +1,66 @@
+"""The speed-ups that warpsmith is held to on an H100 or H200, and whether a row reached them."""
+
+from warpsmith.bench.records import Point, Row, Settings, Target
+
+# The peer that is usually fastest, the floor and the goal. Both are speed-ups over the fastest
+# peer of the same run, whichever that is.
+_WORKLOADS = {
+    "attention": ("inductor", 0.97, 1.1),
+    "causal": ("cudnn", 0.95, 1.1),
+    "softcap_gqa": ("flex", 1.6, 2.4),
+    "alibi": ("flex", 1.1, 1.4),
+    "window_sinks": ("flex", 1.2, 1.7),
+    "decode_gqa": ("cudnn", 0.95, 1.0),
+    "gated_pair_bias": ("inductor", 1.4, 2.5),
+    "linear_cross_entropy": ("inductor", 1.1, 1.25),
+    "contrastive": ("inductor", 1.3, 2.2),
+    "nearest_centroid": ("inductor", 3.0, 5.0),
+    "gaussian_matvec": ("inductor", 5.0, 8.0),
+    "residual_rmsnorm": ("inductor", 0.97, 1.03),
+    "wide_softmax": ("inductor", 1.15, 1.55),
+    "swiglu": ("inductor", 1.05, 1.2),
+    "t5_enc_b8_s2048": ("inductor", 2.0, 3.5),
+    "gemma2_4l_b2_s4096": ("inductor", 1.25, 1.6),
+}
+_HEADS = {64: 0.9, 128: 1.0, 256: 0.9}  # floors over cuDNN in the study of lengths
+_LONG = 8192
+_DEVICES = ("H100", "H200")
+
+
+def judge(row: Row, settings: Settings, device: str, rivals: list[str]) -> Target | None:
+    """None if no target applies. `rivals` are the peers without which none is the fastest."""
+    if settings.small or not any(name in device for name in _DEVICES):
+        return None
+    if row.point:
+        return _judge_point(row, row.point)
+    if row.name not in _WORKLOADS:
+        return None
+    usual, floor, goal = _WORKLOADS[row.name]
+    target = Target(floor, goal, row.fastest_peer or usual)
+    absent = [peer for peer in rivals if row.entry(peer) is None]
+    return _settle(target, row, usual, f"{absent[0]} was left out" if absent else None)
+
+
+def _judge_point(row: Row, point: Point) -> Target | None:
+    if point.length < _LONG or point.head_size not in _HEADS:
+        return None
+    return _settle(Target(_HEADS[point.head_size], None, "cudnn"), row, "cudnn", None)
+
+
+def _settle(target: Target, row: Row, needed: str, doubt: str | None) -> Target:
+    ours, usual, peer = row.ours, row.entry(needed), row.entry(target.peer)
+    if not row.passed or not ours.ms:
+        target.status = "missed"
+    elif not (usual and usual.ms and peer and peer.speedup):
+        target.reason = f"{needed} was not timed"
+    elif not ours.verified:
+        target.reason = "warpsmith's result was not checked"
+    elif not row.kernels:
+        target.reason = "warpsmith generated no kernel"
+    elif doubt:
+        target.reason = doubt
+    elif peer.speedup < target.floor:
+        target.status = "missed"
+    else:
+        target.status = "goal" if target.goal and peer.speedup >= target.goal else "floor"
+    return target

@@ -1,0 +1,138 @@
+"""What is made of results: targets, tables, the picture and the page. The times are made up."""
+
+import dataclasses
+import importlib.util
+import json
+import math
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+
+from warpsmith.base.errors import InputError
+from warpsmith.bench import plot, tables, targets
+from warpsmith.bench.records import BenchReport, Entry, Lengths, Point, Row, Settings
+from warpsmith.report.optimize import KernelRecord
+from warpsmith.report.terminal import plain
+
+ROOT = Path(__file__).parents[2]
+SETTINGS = Settings("cuda", (), ("warpsmith",))
+DEVICE = "NVIDIA H100 $x$"
+
+
+def row(case, verified=True, rivals=(), device=DEVICE, **times):
+    """warpsmith takes 1 ms, so a peer's time is the speed-up over it."""
+    point = case if isinstance(case, Point) else None
+    entries = [Entry("warpsmith", False, ms=1.0, verified=verified)]
+    entries += [Entry(name, ms=ms, speedup=ms) for name, ms in times.items()]
+    for entry in entries if point else ():
+        entry.tflops = point.flops / entry.ms / 1e9
+    fastest = min(times, key=times.get)
+    found = Row(point.name if point else case, point, entries, fastest, times[fastest])
+    found.kernels = [KernelRecord("k", "hopper", "", "")]
+    found.target = targets.judge(found, SETTINGS, device, list(rivals))
+    return found
+
+
+def point(length=8192, head_size=128):
+    return Point("causal", 32768 // length, 2048 // head_size, length, head_size)
+
+
+@pytest.mark.parametrize(
+    ("case", "facts", "status"),
+    [
+        ("causal", {"cudnn": 0.94, "flex": 2}, "missed"),
+        ("causal", {"cudnn": 0.95, "flex": 2}, "floor"),
+        ("causal", {"cudnn": 1.1, "flex": 2}, "goal"),
+        ("causal", {"cudnn": 1.1, "verified": False}, "missed"),
+        ("causal", {"cudnn": 1.1, "verified": None}, "not judged"),
+        ("causal", {"flex": 2}, "not judged"),
+        ("gated_pair_bias", {"inductor": 2, "flex": 1.2}, "missed"),
+        ("gated_pair_bias", {"inductor": 2, "rivals": ["flex"]}, "not judged"),
+        ("causal", {"cudnn": 1.1, "device": "NVIDIA A100"}, None),
+        (point(), {"cudnn": 0.99}, "missed"),
+        (point(head_size=256), {"cudnn": 0.91, "flash3": 0.5}, "floor"),
+        (point(4096), {"cudnn": 0.5}, None),
+    ],
+)
+def test_targets(case, facts, status):
+    target = row(case, **facts).target
+    assert (target and target.status) == status
+
+
+@pytest.fixture
+def report():
+    points = [row(point(), cudnn=0.8), row(point(512), cudnn=2), row(point(1024), False, cudnn=1)]
+    for each in points:
+        each.entries.append(Entry("flash3", skipped="not installed"))
+    study = Lengths(32768, 2048, rows=points)
+    return BenchReport(DEVICE, {"torch": "2.11"}, SETTINGS, [row("causal", cudnn=0.97)], study)
+
+
+def test_a_report_is_read_back_and_other_files_are_refused(report, tmp_path):
+    path = tmp_path / "results.json"
+    path.write_text(report.to_json())
+    assert BenchReport.read(path) == report
+    data = json.loads(report.to_json())
+    for content, words in (
+        ("{", "is not JSON"),
+        ("[]", "was not written by"),
+        (json.dumps({**data, "format": 99}), "has format 99"),
+        (json.dumps({**data, "rows": [{"name": 3}]}), r"rows\[0\].name cannot be 3"),
+    ):
+        path.write_text(content)
+        with pytest.raises(InputError, match=words):
+            BenchReport.read(path)
+
+
+def test_the_tables_show_the_floors(report):
+    lines = [" ".join(line.split()) for line in plain(tables.of_report(report), 110).splitlines()]
+    assert "causal verified hopper 1.00 cudnn 0.97x 0.95/1.1 met" in lines
+    assert "causal 128 8192 hopper 1100 1374 0.80x 1 MISSED" in lines
+    assert lines.count("flash3: not installed") == 1
+
+
+def test_the_picture_is_repeatable_and_leaves_out_a_wrong_result(report, tmp_path):
+    (axes,) = plot.figure(report.lengths, DEVICE).axes
+    ours, cudnn = axes.lines
+    assert list(ours.get_xdata()) == [512, 1024, 8192]
+    assert list(ours.get_ydata()) == pytest.approx([68.72, math.nan, 1099.5], 1e-3, nan_ok=True)
+    assert list(cudnn.get_ydata()) == pytest.approx([34.36, 137.4, 1374.4], 1e-3)
+    for name in ("a.svg", "b.svg", "c.png"):
+        plot.draw(report, tmp_path / name)
+    assert (tmp_path / "a.svg").read_text() == (tmp_path / "b.svg").read_text()
+    assert f">{DEVICE}. Forward attention" in (tmp_path / "a.svg").read_text()
+    assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_missing_matplotlib_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"warpsmith\[plot\]"):
+        plot.require(tmp_path / "a.svg")
+
+
+def test_the_page_is_rewritten_between_its_markers(report, tmp_path, capsys):
+    main = runpy.run_path(str(ROOT / "scripts" / "figures.py"))["main"]
+    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
+    before = page.read_text()
+
+    def rewrite(*reports):
+        paths = [tmp_path / f"{n}.json" for n in range(len(reports))]
+        for path, each in zip(paths, reports):
+            path.write_text(each.to_json())
+        main([*map(str, paths), "--page", str(page), "--commit", "abc"])
+        return page.read_text()
+
+    again = dataclasses.replace(report, rows=[row("causal", cudnn=1.25)], lengths=None)
+    after = rewrite(report, again)
+    assert "| `causal` | hopper | 1 | 1.25 | 0.95 | 1.1 | goal |" in after
+    assert "| `causal` | 128 | 8,192 | hopper | 1100 | 1374 | 0.80 | 1: missed |" in after
+    assert "| `causal` | 128 | 1,024 | hopper | disagrees | 137 |  |  |" in after
+    assert (tmp_path / "lengths.svg").exists()
+    assert after.startswith(before.partition("<!--")[0])
+    assert after.endswith(before.rpartition("-->")[2])
+    assert rewrite(report, again) == after
+    with pytest.raises(SystemExit):
+        rewrite(report, dataclasses.replace(again, device="NVIDIA H200"))
+    assert "differ in their set-up" in capsys.readouterr().err
