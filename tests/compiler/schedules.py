@@ -19,6 +19,10 @@ TWO_WAY = {
     "two-way": ("triton", ROLLED.reshaped(band=16)),
     "two-way split": ("triton", SPLIT.reshaped(band=16)),
 }
+REREAD = {
+    "runs": ("triton", ROLLED.reshaped(run=4, reread=True, pin=True)),
+    "ahead": ("triton", ROLLED.reshaped(reread=True, stages=3)),
+}
 
 
 @contextlib.contextmanager
@@ -41,7 +45,7 @@ def small_tiles(schedule):
 
 def tiled(function, inputs, route):
     """The function compiled with small tiles for these inputs, and its kernels."""
-    emitter, schedule = (ROUTES | TWO_WAY)[route]
+    emitter, schedule = (ROUTES | TWO_WAY | REREAD)[route]
     # Regions with equal options share their plans; the label keeps the routes apart.
     backend = Backend(Options(rest="aten", emitter=emitter, choices={"label": route}))
     fast = torch.compile(function, backend=backend, dynamic=False)

@@ -197,6 +197,8 @@ class Generator:
             kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32
         )
         options = {"num_warps": schedule.warps, "num_stages": schedule.stages}
+        if schedule.registers:
+            options["maxnreg"] = schedule.registers
         step = Step(
             kernel,
             _named(source, kernel, role),

@@ -137,9 +137,11 @@ class TritonEmitter(Emitter):
                 f"({step} + tl.where({step} < {stop}, 0, {jump}))",
                 f"{spans[1][1]} - {jump}",
             )
-        iterator = (
-            f"tl.range({start}, {stop}, num_stages=1)" if loop.rare else f"range({start}, {stop})"
-        )
+        if loop.backward and not spans:
+            tile = f"({stop} - 1 - {step})"
+        iterator = f"range({start}, {stop})"
+        if loop.rare or loop.stages > 1:
+            iterator = f"tl.range({start}, {stop}, num_stages={loop.stages})"
         self.line(f"for {step} in {iterator}:")
         with self.indented():
             self._open(loop.axis, tile, loop.padded)
@@ -319,6 +321,10 @@ class TritonEmitter(Emitter):
         mask = " & ".join(self.align(mask, dims) for mask in masks)
         return Value(text, dims), f", mask={mask}" if mask else ""
 
+    def _eviction(self, access: Expr) -> str:
+        when = self.kernel.evictions.get(access)
+        return f', eviction_policy="evict_{when}"' if when else ""
+
     def _described(self, load: Expr) -> Window | None:
         """The load as a box that the copy engine can fetch, contiguous axis last."""
         box = window(load, self.sizes) if self.descriptors else None
@@ -366,7 +372,7 @@ class TritonEmitter(Emitter):
         else:
             pointer, mask = self._pointer(expr)
             other = ", other=0.0" if dtype in FP8 else ", other=0"
-            text = f"tl.load({pointer.text}{mask}{other * bool(mask)})"
+            text = f"tl.load({pointer.text}{mask}{other * bool(mask)}{self._eviction(expr)})"
         if dtype == expr.dtype:
             value = self.fresh(f"{text} != 0" if dtype == torch.bool else text, dims)
         else:
@@ -397,4 +403,5 @@ class TritonEmitter(Emitter):
             raise Unsupported("a stored value varies along an axis that its tensor lacks")
         pointer, mask = self._pointer(target)
         tile = self.align(value, pointer.dims)
-        self.line(f"tl.store({pointer.text}, {narrowed(tile, target.value.dtype)}{mask})")
+        options = mask + self._eviction(target)
+        self.line(f"tl.store({pointer.text}, {narrowed(tile, target.value.dtype)}{options})")

@@ -5,15 +5,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from warpsmith.compiler.algebra.fold import Fold, State, variable
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.algebra.fold import Fold, State, previous, variable
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
 from warpsmith.compiler.schedule.scope import Scope
+from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.spans import END
 from warpsmith.compiler.schedule.summaries import Summaries
-from warpsmith.compiler.schedule.tiles import Assign, Loop, Sorting, Store, block, length
+from warpsmith.compiler.schedule.tiles import Assign, Loop, Sorting, Store, Tile, block, length
 from warpsmith.compiler.schedule.tiling import Tiling
 
 TILE_NUMBER = torch.int32
@@ -63,6 +65,9 @@ class FoldLoops:
         return found[: len(exprs)], [Store(store.target, value) for store, value in pairs]
 
     def emit(self, tiling: Tiling, summaries: Summaries) -> None:
+        if tiling.shape.run and not self.scope.nested:
+            self._in_runs(tiling.shape.run, tiling.sizes)
+            return
         if tiling.on_gpu and not tiling.has_product and self._fits_lanes():
             self._in_lanes()
             return
@@ -100,6 +105,40 @@ class FoldLoops:
         inner.body.append(Assign(dict(zip(lanes, self.resolve(steps, inner), strict=True))))
         scope.add_loop(Loop(axis, self.spans, tuple(inner.body), self.tile.padded))
         scope.body.append(Assign({s.var: scope.across(s.kind, axis, var) for s, var in pairs}))
+
+    def _in_runs(self, run: int, sizes: Sizes) -> None:
+        """Each lane is a piece of the fold, and takes `run` neighbours a step.
+
+        No thread then waits for another until the pieces are merged, so loads overlap arithmetic.
+        """
+        scope, states, extent = self.scope, self.fold.states, self.axis.extent
+        terms = [state.term for state in states]
+        simple = not (self.spans or find(terms, "reduce")) and self.tile.knob == "fold"
+        if not simple or not sizes.holds(build.apply("eq", build.apply("mod", extent, run), 0)):
+            raise Unsupported("its fold cannot be cut into runs")
+        lanes = build.axis(f"{self.axis.value}_lane", build.apply("floordiv", extent, run))
+        within = build.axis(f"{self.axis.value}_run", build.const(run))
+        del scope.kernel.tiles[self.axis]
+        scope.kernel.tiles |= {lanes: Tile("loop", "lanes"), within: Tile("whole", "whole", False)}
+        own = {
+            s.var: variable(f"{s.var.value}_lanes", s.var.axes | {lanes}, s.var.dtype)
+            for s in states
+        }
+        scope.body.append(Assign({own[state.var]: state.start for state in states}))
+        inner = scope.enter(lanes, padded=True)
+
+        def across(state: State, term: Expr) -> Expr:
+            term = build.substitute(term, {self.axis: build.add(build.mul(lanes, run), within)})
+            return inner.pad(lanes, inner.across(state.kind, within, term), state.start.value)
+
+        steps = build.replace(list(self.fold.update(across).values()), own)
+        inner.body.append(Assign(dict(zip(own.values(), steps, strict=True))))
+        scope.add_loop(Loop(lanes, None, tuple(inner.body)))
+        table = {previous(var): lane for var, lane in own.items()}
+        for state in states:
+            carried = build.replace([state.carried], table)[0]
+            table[state.var] = scope.across(state.kind, lanes, carried)
+        scope.body.append(Assign({var: table[var] for var in own}))
 
     def _loop(
         self,

@@ -17,6 +17,7 @@ from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.loops import FoldLoops
+from warpsmith.compiler.schedule.rereads import arrange_passes
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.summaries import Summaries
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Store, Tile
@@ -61,6 +62,8 @@ class _Lowering:
             self._stores(fused.targets, fused.values, looped, Scope.outermost(kernel))
         if shape.band and not kernel.bands:
             raise Unsupported("no other fold crosses its tiles")
+        if shape.reread:
+            arrange_passes(kernel, shape)
         places = ("grid", "loop", "whole")
         kernel.tiles = {a: t for place in places for a, t in self.tiles.items() if t.place == place}
         ranks = (len(kernel.dims(expr.axes)) for expr in postorder(kernel.exprs()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.rereads import read_again
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, exprs_of, walk
 from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, power_of_two
@@ -43,6 +44,13 @@ class Schedule:
     descriptors: bool = False
     shape: Shape = dataclasses.field(default_factory=Shape)
     pipeline: Pipeline | None = None  # None for the `triton` emitter
+    # The most for a thread. Told nothing, the assembler makes room for more blocks by issuing
+    # loads one at a time.
+    registers: int | None = None
+
+    @property
+    def lanes(self) -> int:
+        return self.fold // max(self.shape.run, 1)
 
     def reshaped(self, **changes: int) -> "Schedule":
         return dataclasses.replace(self, shape=dataclasses.replace(self.shape, **changes))  # type: ignore[arg-type]
@@ -64,6 +72,13 @@ _PRODUCT_TILES = (
 _TWO_WAY_TILES = (
     (128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (256, 128, 64, 8, 4), (128, 128, 64, 8, 3),
     (256, 64, 64, 4, 2), (128, 64, 64, 4, 3), (128, 64, 32, 8, 3), (64, 64, 32, 4, 2),
+)  # fmt: skip
+# (fold, warps, in runs, pin, stages). Large blocks leave few rows in flight, which the cache holds.
+_REREAD_TILES = (
+    (32768, 32, True, True, 1), (32768, 32, True, False, 1), (16384, 32, True, True, 1),
+    (16384, 16, True, True, 1), (16384, 16, True, False, 1), (16384, 32, True, False, 4),
+    (16384, 16, True, False, 5), (32768, 32, False, True, 1), (16384, 32, False, False, 4),
+    (8192, 8, True, True, 1),
 )  # fmt: skip
 
 
@@ -230,6 +245,10 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
         chosen += [dataclasses.replace(s, descriptors=False) for s in chosen[4:6] if s.descriptors]
     elif base.skips:
         chosen.append(chosen[0].reshaped(skip=False))
+    options = _reread_options(base, tiling, device)
+    if rereads := [schedule for schedule in dict.fromkeys(options) if lowered(schedule.shape)]:
+        fills = sizes.count(base.grid) >= device.processors
+        chosen = [*rereads, *chosen[:2]] if fills else [*chosen, *rereads[:4]]
     if tiling.fused.columns:
         shared, _ = _ranked(_two_way_options(base, sizes, device), lowered, sizes, device)
         # Sharing costs shuffles and skips nothing, which a short product may not repay.
@@ -300,6 +319,22 @@ def _two_way_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[S
         if rows <= max(power_of_two(count), 64):
             descriptors = device.capability >= 90
             yield Schedule(rows, fold, fold, depth, warps, stages, descriptors, Shape(band=rows))
+
+
+def _reread_options(kernel: Kernel, tiling: GpuTiling, device: Device) -> Iterator[Schedule]:
+    """For contiguous rows that are too long for the registers, and are read more than once."""
+    along = {tiling.unit_axis(load): load for load in read_again(kernel)}
+    axis = next((a for a in along if a and kernel.tiles[a].knob == "fold"), None)
+    if axis is None or tiling.has_product or device.backend != "cuda":
+        return
+    length, itemsize = power_of_two(tiling.sizes(axis)), along[axis].value.dtype.itemsize
+    if length <= 32 * 32 * MOST_PER_THREAD:  # the largest block can hold it after all
+        yield Schedule(1, warps=32, shape=Shape(whole=length))
+    for fold, warps, in_runs, pin, stages in _REREAD_TILES:
+        run = 16 // itemsize if in_runs else 0  # what a thread loads at once
+        shape = Shape(run=run, reread=True, pin=pin, stages=stages)
+        fold = min(fold * 2 // max(itemsize, 2), length)
+        yield Schedule(1, fold=fold, warps=warps, shape=shape, registers=min(2048 // warps, 128))
 
 
 def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:

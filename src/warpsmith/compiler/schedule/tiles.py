@@ -20,7 +20,7 @@ from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, node
 from warpsmith.compiler.ir.printer import Printer
 
 PIECE = "piece"  # the axis over the blocks that share a split fold
-Knob = Literal["one", "rows", "cols", "fold", "depth", "whole"]
+Knob = Literal["one", "rows", "cols", "fold", "depth", "lanes", "whole"]
 
 
 class Tile(NamedTuple):
@@ -87,6 +87,9 @@ class Loop:
     note: str = ""
     rare: bool = False
     sorting: "Sorting | None" = None
+    # Hints, which an emitter may ignore:
+    backward: bool = False
+    stages: int = 1  # how many tiles are on their way from memory at once
 
 
 Statement = Let | Assign | Store | Loop
@@ -112,6 +115,8 @@ class Kernel:
     summarises: bool = False  # it needs a summary of a mask for that
     watched: list[Tensor] = field(default_factory=list)  # its proofs take these to be finite
     bands: Bands | None = None  # it stores partial results for each block of rows
+    # When the cache should give up what a load or a store's target has touched.
+    evictions: dict[Expr, Literal["first", "last"]] = field(default_factory=dict)
 
     @property
     def surely_skips(self) -> bool:
@@ -186,6 +191,6 @@ def _lines(body: Sequence[Statement], show: Printer, indent: str) -> Iterator[st
                 f"{a} .. {b}" for a, b in zip(texts[::2], texts[1::2], strict=True)
             )
             note = f"  # {statement.note}" if statement.note else ""
-            where = f" in {spans}" if spans else ""
+            where = f" in {spans}" if spans else ", backward" * statement.backward
             yield f"{indent}for tiles of {statement.axis.value}{where}:{note}"
             yield from _lines(statement.body, show, indent + "    ")

@@ -26,6 +26,11 @@ class Shape:
     skip: bool = True
     watch: bool = False  # the kernel itself checks that what it skips is finite
     band: int = 0  # rows a block, if the kernel is to fold `Fused.columns` too
+    # For a long row that is read more than once:
+    run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
+    reread: bool = False  # the passes are arranged for the cache (`rereads.py`)
+    pin: bool = False  # and ask it to keep the row
+    stages: int = 1  # and fetch tiles ahead
 
 
 def power_of_two(n: int) -> int:
@@ -165,7 +170,7 @@ class GpuTiling(Tiling):
         outer = [axis for axis in self.fused.axes if axis not in inner]
         tiled: dict[Expr, Tile] = {}
         two_deep = any(not r.axes.isdisjoint(inner) for r in self._reductions())
-        if outer and not two_deep:
+        if outer and not two_deep and not self.shape.run:
             tiled[self._merge(outer, "flat_rows")] = Tile("grid", "rows")
         if inner:
             axis = self._merge(inner, "flat_cols")

@@ -1,0 +1,42 @@
+"""Helps a kernel that passes over a long row several times to find it in the cache again."""
+
+import dataclasses
+
+from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_of, walk
+from warpsmith.compiler.schedule.tiling import Shape
+
+
+def _passes(kernel: Kernel) -> dict[int, list[Expr]]:
+    """Each outermost loop's place in the body, and its accesses that no other block shares."""
+    passes = {}
+    for place, loop in enumerate(kernel.body):
+        if isinstance(loop, Loop):
+            accesses = find([e for inner in walk(loop.body) for e in exprs_of(inner)], "load")
+            passes[place] = [a for a in accesses if a.axes >= {loop.axis, *kernel.grid}]
+    return passes
+
+
+def read_again(kernel: Kernel) -> list[Expr]:
+    """The loads whose tensor a later pass reads too."""
+    passes = list(_passes(kernel).values())
+    return [
+        load
+        for n, loads in enumerate(passes)
+        for load in loads
+        if any(load.value == other.value for later in passes[n + 1 :] for other in later)
+    ]
+
+
+def arrange_passes(kernel: Kernel, shape: Shape) -> None:
+    """Each pass starts where the last one ended, and what is done with leaves the cache first."""
+    again = read_again(kernel)
+    for n, (place, accesses) in enumerate(_passes(kernel).items()):
+        loop = kernel.body[place]
+        assert isinstance(loop, Loop)
+        backward = n % 2 == 1 and loop.spans is None
+        kernel.body[place] = dataclasses.replace(loop, backward=backward, stages=shape.stages)
+        for access in accesses:
+            if access not in again or shape.pin:
+                kernel.evictions[access] = "last" if access in again else "first"
+    kernel.mention("rows read again from the cache")
