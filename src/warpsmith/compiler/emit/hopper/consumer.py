@@ -111,14 +111,16 @@ class Consumer(Partition):
     def _compute(self, expr: Expr) -> Value:
         if expr.op != "held":
             return super()._compute(expr)
-        tile, (dtype, width) = expr.args[0], expr.value
-        value, dims = self.value(tile), expr.args[1:]
+        return self.fresh(f"as_operand({self._narrow(expr)}, {expr.value[1]})", expr.args[1:])
+
+    def _narrow(self, held: Expr) -> str:
+        """A left operand in the product's type."""
+        tile, dims, dtype = held.args[0], held.args[1:], held.value[0]
+        value = self.value(tile)
         as_loaded = tile.op == "load" and tile.value.dtype == dtype and value.dims == dims
         if as_loaded and not find([tile], "checked"):
-            text = f"{value.text}_raw"
-        else:
-            text = narrowed(self._spread(value, dims, tile.dtype), dtype)
-        return self.fresh(f"as_operand({text}, {width})", dims)
+            return f"{value.text}_raw"
+        return narrowed(self._spread(value, dims, tile.dtype), dtype)
 
     def load(self, expr: Expr) -> Value:
         ring = self.memory.rings.get(expr)
@@ -326,7 +328,9 @@ class Consumer(Partition):
         self._acquire(self._late_rings(sweep, late))
         names = {var: self._product_name() for var in late}
         for var, (_, dot) in late.items():
-            operands = self._operands(dot, f"{var.value}_weights")
+            dtype, width = dot.args[1].value
+            weights = f"unpaired({var.value}_weights, {type_name(dtype)})"
+            operands = self._operands(dot, f"as_operand({weights}, {width})")
             self.line(f"{names[var]} = start_adding({operands}, {var.value})")
         return names
 
@@ -335,9 +339,8 @@ class Consumer(Partition):
         sweep: Sweep,
         late: Mapping[Expr, tuple[Expr, Expr]],
         names: Mapping[Expr, str],
-        pinned: Sequence[str] = (),
     ) -> None:
-        self._wait(0, [*names.values(), *(f"{var.value}_weights" for var in late), *pinned])
+        self._wait(0, [*names.values()])
         self._release(self._late_rings(sweep, late))
         for var, name in names.items():
             self.line(f"{var.value} = as_tile({name})")
@@ -366,9 +369,11 @@ class Consumer(Partition):
         done = [(self.value(expr), expr) for expr in beside]
         if not first:
             pinned = [value.text for value, e in done if value.dims and e.dtype == torch.float32]
-            self._finish_late(sweep, late, running, pinned)
+            self._wait(len(running), pinned)
+            self.line(f"keep_order(item)")
+            self._finish_late(sweep, late, running)
         for var, (_, dot) in late.items():
-            self.line(f"{var.value}_weights = {self.value(dot.args[1]).text}")
+            self.line(f"{var.value}_weights = paired({self._narrow(dot.args[1])})")
         self.statements([Assign({**assign.values, **{var: c for var, (c, _) in late.items()}})])
 
     def _drain(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> None:

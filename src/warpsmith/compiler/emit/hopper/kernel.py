@@ -62,7 +62,7 @@ def emit_hopper(design: Design, name: str) -> Source:
 
 
 def _watching(design: Design, printer: Producer) -> Iterator[str]:
-    ahead = 4 if REGISTERS[design.groups][1] >= 40 else 2
+    ahead = 2
     for tensor in design.kernel.watched:
         count = design.sizes.dense_count(tensor)
         assert count is not None

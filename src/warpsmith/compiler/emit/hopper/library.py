@@ -12,11 +12,16 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 # How a warpgroup holds a tile, which is how the tensor cores leave it; and a row or column of one.
 TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))
-ROW = gl.constexpr(gl.SliceLayout(1, TILE.value))
-COLUMN = gl.constexpr(gl.SliceLayout(0, TILE.value))
+ROW = gl.constexpr(gl.SliceLayout(1, TILE))
+COLUMN = gl.constexpr(gl.SliceLayout(0, TILE))
 # A vector that belongs to no tile: every warp of a group holds all of it.
 APART = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
+
+LT = gl.constexpr("setp.lt.s32 $0, $1, $2;")
+LE = gl.constexpr("setp.le.s32 $0, $1, $2;")
+EQ = gl.constexpr("setp.eq.s32 $0, $1, $2;")
+NE = gl.constexpr("setp.ne.s32 $0, $1, $2;")
 
 # The words of a launch's `control` array. Flags for each item follow the counts for each block.
 NEXT_ITEM = gl.constexpr(0)  # one word for the first launch, and one for the second
@@ -160,6 +165,12 @@ def rotated(origin: gl.tensor, last: gl.tensor, count: gl.tensor, step: gl.tenso
 
 
 @gluon.jit
+def compare(a: gl.tensor, TEST: gl.constexpr, b: gl.tensor) -> gl.tensor:
+    # LLVM would gather a tile's comparisons into a vector of bits, at several instructions each.
+    return gl.inline_asm_elementwise(TEST, "=b,r,r", [a, b], gl.int1, True, 1)
+
+
+@gluon.jit
 def as_total(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     shape: gl.constexpr = [16, tile.shape[1], 256 // DTYPE.primitive_bitwidth]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], shape)
@@ -172,6 +183,21 @@ def as_operand(tile: gl.tensor, WIDTH: gl.constexpr) -> gl.tensor:
     bits: gl.constexpr = tile.dtype.primitive_bitwidth
     parent: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // bits])
     return gl.convert_layout(tile, gl.DotOperandLayout(0, parent, 32 // bits))
+
+
+@gluon.jit
+def paired(halves: gl.tensor) -> gl.tensor:
+    # Carries halves round a loop two to a register. Otherwise they are split and joined again.
+    text: gl.constexpr = "mov.b32 $0, $2; mov.b32 $1, $2;"
+    return gl.inline_asm_elementwise(text, "=f,=f,r", [halves], gl.float32, True, 2)
+
+
+@gluon.jit
+def unpaired(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    if DTYPE == gl.float16:
+        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.float16, True, 2)
+    else:
+        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.bfloat16, True, 2)
 
 
 @gluon.jit
@@ -195,6 +221,18 @@ def start_adding(
 @gluon.jit
 def wait_for_all_but(COUNT: gl.constexpr) -> None:
     hopper.warpgroup_mma_wait(COUNT, deps=[gl.zeros([64], gl.float32, ROW)])
+
+
+@gluon.jit
+def nap() -> None:
+    gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [400], gl.int32, False, 1)
+
+
+@gluon.jit
+def keep_order(never_negative: gl.tensor) -> None:
+    # ptxas lifts a wait above the arithmetic that should hide it, but not above a branch.
+    while never_negative < 0:
+        nap()
 
 
 @gluon.jit
@@ -268,7 +306,7 @@ def finish(control: gl.tensor) -> None:
 def watchdog(control: gl.tensor, patience: gl.tensor, PARTS: gl.constexpr) -> None:
     # A barrier that never opens ends as a CUDA error, not as a GPU that hangs.
     while gl.load(control + FINISHED + gl.program_id(0), volatile=True) < PARTS:
-        gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [400], gl.int32, False, 1)
+        nap()
         patience -= 1
         if patience < 0:
             gl.inline_asm_elementwise("trap;", "=r,r", [0], gl.int32, False, 1)

@@ -18,7 +18,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.boxes import Box, box_of, paged_box
-from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, node, postorder
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
@@ -58,7 +58,7 @@ class Operands:
         return self.box(operand) or paged_box(operand, dims, self.blocks, self.sizes)
 
     def rewrite(self, exprs: Sequence[Expr]) -> list[Expr]:
-        exprs = build.rewrite(build.rewrite(exprs, self._rule), _fused_exponent)
+        exprs = build.rewrite(build.rewrite(exprs, self._rule), self._cheaper)
         for expr in postorder(exprs, lambda e: e.op != "shared"):
             dims = self.kernel.dims(expr.axes)
             if len(dims) == 2 and dims[0] is not self.rows and expr.op != "shared":
@@ -72,6 +72,9 @@ class Operands:
             if self._stands_alone(expr):  # such as the keys' norms
                 return self._lay_out(expr, self.kernel.dims(expr.axes), expr.dtype)
         return None
+
+    def _cheaper(self, expr: Expr) -> Expr | None:
+        return _fused_exponent(expr) or _row_against_column(expr, self.rows)
 
     def _product(self, dot: Expr) -> Expr:
         axis, left, right = dot.args
@@ -137,6 +140,19 @@ def _untiled(expr: Expr) -> Expr | None:
     if expr.op == "across":
         return build.reduce(expr.value[0], *expr.args)
     return build.TRUE if expr.op == "inside" else None
+
+
+def _row_against_column(expr: Expr, rows: Expr) -> Expr | None:
+    """`i - j < c` becomes `i < j + c`, which leaves one instruction for each element."""
+    if expr.op not in ("lt", "le", "eq", "ne") or not all(map(index.is_index, expr.args)):
+        return None
+    sides: dict[bool, list[Expr]] = {True: [], False: []}
+    for part, step in index.linear(build.sub(*expr.args)).items():
+        sides[part is not None and rows in part.axes].append(build.mul(part or build.ONE, step))
+    left, right = build.total(sides[True]), build.sub(0, build.total(sides[False]))
+    if left.axes >= expr.axes or not left.axes:
+        return None
+    return node(expr.op, (left, right), torch.bool)
 
 
 def _fused_exponent(expr: Expr) -> Expr | None:

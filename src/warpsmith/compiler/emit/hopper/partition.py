@@ -9,6 +9,7 @@ import torch
 from warpsmith.compiler.emit.hopper.boxes import Box
 from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.hopper.sweeps import Sweep
+from warpsmith.compiler.emit.index_width import magnitude
 from warpsmith.compiler.emit.source import Source, Value
 from warpsmith.compiler.emit.triton_emitter import GROUP, TritonEmitter
 from warpsmith.compiler.emit.triton_ops import type_name
@@ -80,11 +81,18 @@ class Partition(TritonEmitter):
         return f"gl.full({self._shape(dims)}, {value.text}, {type_name(dtype)}, {self.layout(dims)})"
 
     def elementwise(self, expr: Expr) -> Value:
-        if expr.op != "fused":
-            return super().elementwise(expr)
-        args = [self.value(arg) for arg in expr.args]
-        dims = self.join(args)
-        return self.fresh(f"tl.fma({', '.join(self._spread(x, dims, expr.dtype) for x in args)})", dims)
+        dims = self.kernel.dims(expr.axes)
+        if expr.op == "fused":
+            args = [self._spread(self.value(arg), dims, expr.dtype) for arg in expr.args]
+            return self.fresh(f"tl.fma({', '.join(args)})", dims)
+        tests = expr.op in ("lt", "le", "eq", "ne") and len(dims) == 2
+        if tests and all(map(self._has_32_bits, expr.args)):
+            a, b = (self.align(self.value(arg), dims) for arg in expr.args)
+            return self.fresh(f"compare({a}, {expr.op.upper()}, {b})", dims)
+        return super().elementwise(expr)
+
+    def _has_32_bits(self, expr: Expr) -> bool:
+        return expr.dtype == torch.int32 or (self.narrow and magnitude(expr) is not None)
 
     def open_whole_axes(self) -> None:
         for axis, tile in self.kernel.tiles.items():

@@ -70,6 +70,7 @@ def _atomic(op: Callable[..., Any]) -> Callable[..., Tensor]:
     def atomic(pointer: Tensor, val: Any, mask: Any = None, **hints: Any) -> Tensor:
         _ignore(hints)
         current().pause()
+        current().program.atomics += 1
         cells, at, on = locate(pointer, mask)
         dtype = pointer.dtype.element_ty
         before, olds = np.zeros(on.shape, dtype.held), []
@@ -194,6 +195,7 @@ NAMES: dict[str, Any] = {
     "sqrt_rn": LIBDEVICE["sqrt"], "div_rn": through_torch(torch.div),
     "maximum": _extreme(np.maximum, np.fmax), "minimum": _extreme(np.minimum, np.fmin),
     "sum": _reduction(np.add), "max": _reduction(np.fmax), "min": _reduction(np.fmin),
+    "reduce_or": _reduction(np.bitwise_or),
     "atomic_add": _atomic(np.add), "atomic_xchg": _atomic(lambda old, new: new),
     "atomic_max": _atomic(np.maximum), "atomic_min": _atomic(np.minimum),
     "atomic_or": _atomic(np.bitwise_or), "atomic_and": _atomic(np.bitwise_and),

@@ -4,6 +4,7 @@ import ast
 import builtins
 import functools
 import inspect
+import operator
 import random
 import re
 import types
@@ -89,6 +90,13 @@ def inline_asm_elementwise(
                 value, tanh = operand(found[3]), found[1].startswith("tanh")
                 results[int(found[2])] = language.LIBDEVICE["tanh"](value) if tanh else value
             require(pack == 1 or found[1].startswith("mov"), "packed tanh is not simulated")
+        elif found := re.fullmatch(r"setp\.(lt|le|eq|ne)\.s32 \$0, \$1, \$2", statement):
+            require(all(x.dtype is dtypes.int32 for x in inputs), "setp.s32 compares int32")
+            results[0] = getattr(operator, found[1])(*inputs)
+        elif statement.startswith("nanosleep"):
+            scheduler.nap()
+        elif statement == "trap":
+            raise SimulationError("it traps")
         else:
             raise SimulationError(f"the simulator does not know the assembly `{statement}`")
     results = [

@@ -115,6 +115,7 @@ class Program:
         self.allocations: list[Any] = []
         self.named_barriers: dict[int, Any] = {}
         self.reserved_barriers = {0}
+        self.atomics = 0
         self.error: BaseException | None = None
         self._speeds: dict[Partition | None, float] = {}
 
@@ -153,6 +154,13 @@ class Program:
         default.run(function, args)
         if self.error:
             raise self.error
+
+
+def nap() -> None:
+    """A partition that polls sleeps until an atomic runs, so a deadlock is still one."""
+    me = current()
+    seen = me.program.atomics
+    me.pause(lambda: me.program.atomics > seen, lambda: "an atomic operation")
 
 
 def warp_specialize(
