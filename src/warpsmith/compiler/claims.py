@@ -9,11 +9,11 @@ from torch import fx
 from warpsmith.compiler.claim_pairs import join_pairs
 from warpsmith.compiler.frontend.fx_tools import example
 from warpsmith.compiler.frontend.graph import LoweredGraph
-from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor
 from warpsmith.compiler.ir.program import Definition, closure
 from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage, partition
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.traits import Traits, traits_of
+from warpsmith.compiler.schedule.traits import TILE, Traits, traits_of
 
 LONG_ENOUGH = (
     1024  # a size that can change is planned for at least this, unless products sum over it
@@ -128,6 +128,8 @@ class Claims:
                 else f"a matrix of {saved:,} elements"
             )
             return True, f"reduces {shape} tile by tile without storing it"
+        if any(self._widens_for(definition, inside) for definition in definitions):
+            return True, "multiplies FP8 operands without storing them widened"
         if not self.everything:
             return False, "no large intermediate to save: Inductor does as well"
         work = [d for d in definitions if not traits[d.tensor].view]
@@ -139,6 +141,20 @@ class Claims:
         ):
             return False, "a plain product: the vendor library's"
         return True, "fuses its operations into one pass over memory"
+
+    def _widens_for(self, definition: Definition, inside: set[Tensor]) -> bool:
+        """True for a product of widened FP8, unless converting it for each tile would cost more."""
+        if (product := self.traits[definition.tensor].product) is None:
+            return False
+
+        def widened(operand: Expr) -> bool:
+            if operand.op != "load" or operand.value not in inside:
+                return False
+            return self.traits[operand.value].quantised and operand.value.dtype not in FP8
+
+        found = [widened(operand) for operand in product[:2]]
+        few = [self.sizes.count(side) <= TILE for side in reversed(product.sides)]
+        return all(found) or any(a and b for a, b in zip(found, few, strict=True))
 
     def _vendor_attention(self, node: fx.Node) -> bool:
         unmasked = len(node.all_input_nodes) <= 3

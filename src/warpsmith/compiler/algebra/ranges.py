@@ -14,7 +14,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.algebra.scaling import is_positive
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.compiler.ir.nodes import Expr
 
 SLACK = 1.02  # covers the rounding of operands and sums, which the bounds do not model
 
@@ -40,11 +40,12 @@ def unchanged(
     fold: Fold,
     facts: Mapping[Expr, Expr],
     ranges: Mapping[Expr, Range],
-    largest: Callable[[Tensor], Expr],
+    largest: Callable[[Expr], Expr],
 ) -> Expr:
     """A condition under which elements leave every state as it is.
 
     For those elements, `facts` gives the values of some conditions and `ranges` bounds on data.
+    `largest` bounds the magnitude of a load.
     """
     terms = build.replace([state.term for state in fold.states], facts)
     prover = _Prover(fold.axis, ranges, largest)
@@ -62,7 +63,7 @@ def unchanged(
 
 
 class _Prover:
-    def __init__(self, axis: Expr, ranges: Mapping[Expr, Range], largest: Callable[[Tensor], Expr]):
+    def __init__(self, axis: Expr, ranges: Mapping[Expr, Range], largest: Callable[[Expr], Expr]):
         self.unknown = {axis}
         self.known = dict(ranges)
         self.largest = largest
@@ -85,7 +86,7 @@ class _Prover:
         op, first, last = expr.op, expr.args[0], expr.args[-1]
         zero, one = build.const(0, expr.dtype), build.const(1, expr.dtype)
         if op == "load":
-            return _around_zero(self.largest(expr.value))
+            return _around_zero(self.largest(expr))
         if op == "reduce" and expr.value[0] == "sum":
             self.unknown.add(first)
             count = build.mul(build.cast(first.extent, expr.dtype), SLACK)

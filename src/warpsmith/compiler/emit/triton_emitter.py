@@ -42,6 +42,8 @@ class TritonEmitter(Emitter):
         self.device, self.descriptors, self.tf32 = device, descriptors, tf32
         self.narrow = fits_32_bits(kernel, sizes)
         self.padded: set[Expr] = set()
+        self.raw: dict[str, str] = {}  # by a widened load's name: the tile as it was read
+        self.checks: dict[str, Value | None] = {}  # and where its indices were in range
         self.vectorised: set[str] = set()  # lengths whose divisibility lets loads be wide
         self.literals = {
             a.extent
@@ -234,28 +236,30 @@ class TritonEmitter(Emitter):
         operands = list(zip(expr.args[1:], (left, right), strict=True))
         if dims[0] not in operands[0][0].axes:
             operands.reverse()
+        # Operands go in as they were loaded, which lets Triton copy them ahead of time. The NaN
+        # for a bad index then goes into the other operand, or else into the result.
+        checks = [self.checks.get(value.text) if precision else None for _, value in operands]
         texts = []
-        for (operand, value), wanted in zip(
-            operands, ((dims[0], axis), (axis, dims[1])), strict=True
-        ):
+        for n, wanted in enumerate(((dims[0], axis), (axis, dims[1]))):
+            (operand, value), theirs = operands[n], checks[1 - n]
             own = self.kernel.dims(frozenset(wanted))
             text = self._spread(value, own, expr.dtype)
-            if precision is not None:
-                as_loaded = (
-                    operand.op == "load" and operand.value.dtype == precision and value.dims == own
-                )
-                text = (
-                    f"{value.text}_raw"
-                    if as_loaded and not find([operand], "checked")
-                    else f"{text}.to({type_name(precision)})"
-                )
+            loaded = precision and value.dims == own and self.raw.get(value.text)
+            if theirs and axis in theirs.dims:
+                text, loaded = self._or_nan(theirs, Value(text, own)).text, None
+            if precision is not None and not (loaded and operand.value.dtype == precision):
+                text = f"{loaded or text}.to({type_name(precision)})"
+            else:
+                text = loaded or text
             texts.append(text if own == wanted else f"tl.trans({text})")
         if precision is None:
             split = "tf32" if self.tf32 else "tf32x3"
             texts.append(f'input_precision="{split if self.device.capability >= 80 else "ieee"}"')
-        return self.fresh(
-            f"{'fp8_dot' if precision in FP8 else 'tl.dot'}({', '.join(texts)})", dims
-        )
+        function = "fp8_dot" if precision in FP8 else "tl.dot"
+        result = self.fresh(f"{function}({', '.join(texts)})", dims)
+        for fine in checks:
+            result = self._or_nan(fine, result) if fine and axis not in fine.dims else result
+        return result
 
     def _sum(self, position: Expr) -> list[Value]:
         """The terms of an index. Steps that depend on sizes are parameters, not text."""
@@ -373,30 +377,34 @@ class TritonEmitter(Emitter):
             pointer, mask = self._pointer(expr)
             other = ", other=0.0" if dtype in FP8 else ", other=0"
             text = f"tl.load({pointer.text}{mask}{other * bool(mask)}{self._eviction(expr)})"
+        raw = None
         if dtype == expr.dtype:
             value = self.fresh(f"{text} != 0" if dtype == torch.bool else text, dims)
         else:
-            self.line(f"t{self.temporaries + 1}_raw = {text}")
-            value = self.fresh(f"t{self.temporaries + 1}_raw.to(tl.float32)", dims)
-        return self._poisoned(expr, value) if dtype.is_floating_point else value
+            raw = f"t{self.temporaries + 1}_raw"
+            self.line(f"{raw} = {text}")
+            value = self.fresh(f"{raw}.to(tl.float32)", dims)
+        # A kernel cannot raise, so an index from data that is out of range reads NaN.
+        fine = self._checked(expr) if dtype.is_floating_point else None
+        value = self._or_nan(fine, value) if fine else value
+        if raw and not (fine and len(fine.dims) > 1):
+            self.raw[value.text], self.checks[value.text] = raw, fine
+        return value
 
-    def _poisoned(self, load: Expr, value: Value) -> Value:
-        """A kernel cannot raise, so an index from data that is out of range reads NaN."""
+    def _checked(self, load: Expr) -> Value | None:
+        """Where its indices from data are in range, or it is padding, which must stay zero."""
         checks = [e for e in postorder(load.args, lambda e: e.op != "load") if e.op == "checked"]
         tests = [test for check in checks for test in self._in_bounds(*check.args)]
         if not tests:
-            return value
-        fine = " & ".join(self.align(test, value.dims) for test in tests)
-        # Padding must stay zero: products rely on it.
-        outside = [
-            self.align(Value(f"(~{a.value}_inside)", (a,)), value.dims)
-            for a in value.dims
-            if a in self.padded
-        ]
-        return self.fresh(
-            f'tl.where({" | ".join([f"({fine})", *outside])}, {value.text}, float("nan"))',
-            value.dims,
-        )
+            return None
+        dims = self.join(tests)
+        fine = " & ".join(self.align(test, dims) for test in tests)
+        outside = [Value(f"(~{a.value}_inside)", (a,)) for a in dims if a in self.padded]
+        return self.fresh(" | ".join([f"({fine})", *(self.align(x, dims) for x in outside)]), dims)
+
+    def _or_nan(self, fine: Value, value: Value) -> Value:
+        test = self.align(fine, value.dims)
+        return self.fresh(f'tl.where({test}, {value.text}, float("nan"))', value.dims)
 
     def store(self, target: Expr, value: Value) -> None:
         if not set(value.dims) <= target.axes:

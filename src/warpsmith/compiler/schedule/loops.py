@@ -10,7 +10,7 @@ from warpsmith.compiler.algebra.fold import Fold, State, previous, variable
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.ir.ops import COMBINE
-from warpsmith.compiler.schedule.masks import Skipping, plan_skipping
+from warpsmith.compiler.schedule.masks import Skipping, plan_skipping, reads_pages, row_condition
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.spans import END
@@ -73,7 +73,10 @@ class FoldLoops:
             return
         self.scope.body.append(Assign({state.var: state.start for state in self.fold.states}))
         costly = self.tile.knob == "fold" and tiling.has_product
-        may_skip = costly and tiling.shape.skip and not (self.scope.nested or self.beside)
+        paged = self.tile.knob == "fold" and reads_pages(self.fold)
+        may_skip = (
+            (costly or paged) and tiling.shape.skip and not (self.scope.nested or self.beside)
+        )
         may_skip = may_skip and tiling.sizes.holds(build.apply("lt", self.axis.extent, END))
         if skipping := may_skip and plan_skipping(self.fold, summaries, tiling.shape.watch):
             self._skipping(skipping)
@@ -103,7 +106,11 @@ class FoldLoops:
             for state, var in pairs
         ]
         inner.body.append(Assign(dict(zip(lanes, self.resolve(steps, inner), strict=True))))
-        scope.add_loop(Loop(axis, self.spans, tuple(inner.body), self.tile.padded))
+        spans = self.spans
+        if (needed := row_condition(self.fold)) is not None:
+            needed = scope.across_all("max", needed)
+            spans = ((self.start, build.where(needed, self.stop, self.start)),)
+        scope.add_loop(Loop(axis, spans, tuple(inner.body), self.tile.padded))
         scope.body.append(Assign({s.var: scope.across(s.kind, axis, var) for s, var in pairs}))
 
     def _in_runs(self, run: int, sizes: Sizes) -> None:

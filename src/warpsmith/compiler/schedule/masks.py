@@ -1,8 +1,8 @@
 """Finds a fold's masks, and with them the tiles that can be skipped or run unmasked.
 
-A mask made of indices is solved. A mask that is data is summarised at run time, by a small
-kernel that finds each row's first and last visible position. Either way the skipped tiles are
-run after all unless the kernel can prove that they change nothing (`algebra/ranges.py`).
+A mask made of indices and each row's bounds is solved. Other data is summarised at run time, by
+small kernels that find each row's first and last visible position. Either way the skipped tiles
+are run after all unless the kernel can prove that they change nothing (`algebra/ranges.py`).
 """
 
 import functools
@@ -19,6 +19,7 @@ from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.algebra.ranges import Range, unchanged
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.schedule.operands import pages_of
 from warpsmith.compiler.schedule.spans import Span, solve
 from warpsmith.compiler.schedule.summaries import Summaries
 
@@ -49,18 +50,24 @@ def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skip
     masks += sorted(added, key=lambda mask: summaries.sizes.count(mask.visible.axes))[:1]
     if not masks:
         return None
-    spans = [None if mask.added else solve(mask.visible, fold.axis) for mask in masks]
-    found, hidden, anywhere = [], {}, {}
-    for mask, span in zip(masks, spans, strict=True):
-        if span is None:
+    spans, hidden, anywhere, earlier = [], {}, {}, len(summaries.kernels)
+    for mask in masks:
+        if mask.added:
             span, peaks = summaries.of_mask(fold.axis, mask.visible, mask.neutral, mask.added)
-            if mask.added:
-                bottom = build.const(-math.inf, mask.added.dtype)
-                hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
-        found.append(span)
+            bottom = build.const(-math.inf, mask.added.dtype)
+            hidden[mask.added], anywhere[mask.added] = (Range(bottom, peak) for peak in peaks)
+            spans.append(span)
+        else:
+            spans += _spans(mask.visible, fold.axis, summaries)
+    span, from_data = functools.reduce(Span.__and__, spans), len(summaries.kernels) > earlier
+    rows = frozenset().union(*(state.var.axes for state in fold.states))
     watched: dict[Tensor, None] = {}
 
-    def largest(tensor: Tensor) -> Expr:
+    @functools.cache
+    def largest(load: Expr) -> Expr:
+        if (pages := pages_of(load, fold.axis)) and pages.rows <= rows:
+            return summaries.largest_outside(pages, span)
+        tensor = load.value
         if watch and summaries.can_watch(tensor) and all(_hides(fold, m, tensor) for m in masks):
             watched[tensor] = None
             return _greatest(tensor)
@@ -68,13 +75,45 @@ def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skip
 
     proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
-    return Skipping(
-        functools.reduce(Span.__and__, found),
-        unmasked,
-        build.every(proofs),
-        from_data=None in spans,
-        watched=list(watched),
+    return Skipping(span, unmasked, build.every(proofs), from_data, list(watched))
+
+
+def reads_pages(fold: Fold) -> bool:
+    """Whether it walks through a table of pages, of which it reads rows and not single numbers."""
+    loads = (load for load in _along(fold) if load.op == "load")
+    return any(
+        (p := pages_of(load, fold.axis)) and load.axes - p.rows - {fold.axis} for load in loads
     )
+
+
+def row_condition(fold: Fold) -> Expr | None:
+    """A condition without which a whole row adds nothing to any state."""
+    tests = set()
+    for state in fold.states:
+        if state.term.op != "where" or state.term.args[2] is not state.start:
+            return None
+        tests.add(state.term.args[0])
+    return tests.pop() if len(tests) == 1 and all(fold.axis not in t.axes for t in tests) else None
+
+
+def _spans(visible: Expr, axis: Expr, summaries: Summaries) -> list[Span]:
+    """The mask's span is what these have in common. Only what cannot be solved is summarised."""
+    parts = {part: solve(part, axis) for part in _conjuncts(visible)}
+    solved = [span for span in parts.values() if span]
+    rest = build.every(part for part, span in parts.items() if span is None)
+    if rest is build.TRUE:
+        return solved
+    if span := summaries.of_runs(axis, rest):
+        return [*solved, span]
+    if rest.axes == visible.axes:  # the whole mask costs no more, and gives tighter spans
+        rest, solved = visible, []
+    return [*solved, summaries.of_mask(axis, rest, rest, None)[0]]
+
+
+def _conjuncts(mask: Expr) -> list[Expr]:
+    if mask.op == "not" and mask.args[0].op == "or":
+        return [c for arg in mask.args[0].args for c in _conjuncts(build.apply("not", arg))]
+    return [c for arg in mask.args for c in _conjuncts(arg)] if mask.op == "and" else [mask]
 
 
 def _is_data(expr: Expr) -> bool:
@@ -123,8 +162,8 @@ def _greatest(tensor: Tensor) -> Expr:
 def _hides(fold: Fold, mask: _Mask, extreme: Tensor | None = None) -> bool:
     """Whether the proof would go through on ordinary data, and any finite `extreme` tensor."""
 
-    def largest(tensor: Tensor) -> Expr:
-        return _greatest(tensor) if tensor == extreme else build.const(0.01, tensor.dtype)
+    def largest(load: Expr) -> Expr:
+        return _greatest(load.value) if load.value == extreme else build.const(0.01, load.dtype)
 
     ranges = {}
     if mask.added:

@@ -80,6 +80,38 @@ def page_steps(load: Expr) -> list[Expr]:
     return [at for table in tables for at in table.args if at.op == "floordiv" and at.axes]
 
 
+class Pages(NamedTuple):
+    """A load that finds each `size` positions of the axis `keys` in one page.
+
+    `picks` has the indices that are data, by dimension, in terms of the page's `number`.
+    """
+
+    load: Expr
+    keys: Expr
+    number: Expr
+    size: Expr
+    picks: dict[int, Expr]
+
+    @property
+    def rows(self) -> frozenset[Expr]:
+        """The axes that have tables of their own."""
+        return frozenset().union(*(at.axes for at in self.picks.values())) - {self.number}
+
+
+def pages_of(load: Expr, axis: Expr) -> Pages | None:
+    """None unless a table is read at `axis // size`, or at `axis` itself for pages of one."""
+    size = next((step.args[1] for step in page_steps(load) if step.args[0] is axis), build.ONE)
+    if size.op != "const" or size.value < 1:
+        return None
+    number, slot = build.axis("page", build.ceil_div(axis.extent, size)), build.axis("slot", size)
+    position = {axis: build.add(build.mul(number, size), build.ZERO if size is build.ONE else slot)}
+    picks = {dim: build.substitute(at, position) for dim, at in enumerate(load.args) if at.reads}
+    used = frozenset().union(*(at.axes for at in picks.values()))
+    if number not in used or slot in used or find(picks.values(), "reduce", "var", "across", "dot"):
+        return None
+    return Pages(load, axis, number, size, picks)
+
+
 def fix_page_sizes(values: Sequence[Expr]) -> None:
     """A kernel is made for one size of page: it decides how tiles are fetched."""
     pages = [step.args[1] for load in find(values, "load") for step in page_steps(load)]

@@ -185,7 +185,8 @@ class _Partition:
         traits, stage = self.traits[definition.tensor], self.stages[use.root]
         stage.inlined.add(definition.tensor)
         table = dict(zip(definition.axes, use.indices, strict=True))
-        loops, in_fold = use.loops, use.in_fold and not (traits.feeders or traits.wide)
+        computed = traits.feeders or (traits.wide and not traits.view)
+        loops, in_fold = use.loops, use.in_fold and not computed
         if definition.body.op == "reduce":
             bound = definition.body.args[0]
             table[bound] = build.axis(f"k{len(use.scope)}", bound.extent)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.ir.nodes import FP8, Expr, find, postorder
 from warpsmith.compiler.schedule.rereads import read_again
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, exprs_of, walk
@@ -206,7 +206,9 @@ def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -
         (_accumulators(loop, elements) for loop in walk(kernel.body) if isinstance(loop, Loop)),
         default=0,
     )
-    if any(dot.value[1] is None for dot in dots):
+    if any(dot.value[1] in FP8 and dot.args[0] in looped for dot in dots):
+        held *= 2  # an FP8 sum moves to float32 now and then
+    elif any(dot.value[1] is None for dot in dots):
         held *= 2  # the three passes of a float32 product keep partial results apart
     fits = shared <= device.shared_bytes - 2048 and held <= schedule.warps * 32 * 200
     waves = math.ceil(count / device.processors)
@@ -308,9 +310,10 @@ def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
         kernel.tiles[dot.args[0]].knob == "depth" for dot in find(kernel.exprs(), "dot")
     )
     descriptors = device.capability >= 90
+    deeper = 1 + all(dot.value[1] in FP8 for dot in find(kernel.exprs(), "dot"))
     for rows, other, depth, warps, stages in _PRODUCT_TILES if inner_loop else _FOLD_TILES:
         cols = 256 if "fold" in knobs and other > 32 else other
-        yield Schedule(rows, cols, other, depth, warps, stages, descriptors)
+        yield Schedule(rows, cols, other, depth * deeper, warps, stages, descriptors)
 
 
 def _two_way_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[Schedule]:

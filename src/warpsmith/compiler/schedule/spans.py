@@ -1,12 +1,18 @@
-"""Solves a mask made of indices for the range of positions that it lets through."""
+"""Solves a mask for the range of positions that it lets through.
+
+It may be made of indices, and of data that does not vary along the axis, such as a row's length.
+"""
 
 from typing import NamedTuple
 
+import torch
+
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr
+from warpsmith.compiler.ir.nodes import INDEX, Expr, node, postorder
 
 # Stands for the end of the axis, so that a kernel's text does not depend on its length.
 END = build.const(2**29)
+TAME = 2**40  # data below this can be moved across a comparison without overflow
 
 
 class Span(NamedTuple):
@@ -47,14 +53,40 @@ def solve(mask: Expr, axis: Expr, wanted: bool = True) -> Span | None:
         if a is None or b is None:
             return None
         return a & b if (mask.op == "and") == wanted else a | b
-    if mask.op not in ("lt", "le", "eq", "ne") or not all(map(index.is_index, mask.args)):
+    if mask.op not in ("lt", "le", "eq", "ne"):
         return None
+    if not all(map(index.is_index, mask.args)):
+        return _solve_with_data(mask, axis, wanted)
     left, right = mask.args
     if mask.op in ("eq", "ne"):
         both = build.mul(build.apply("le", left, right), build.apply("le", right, left))
         return solve(both, axis, wanted == (mask.op == "eq"))
     slack = build.sub(build.sub(right, left), int(mask.op == "lt"))
     return _nonnegative(slack if wanted else build.sub(-1, slack), axis)
+
+
+def _solve_with_data(test: Expr, axis: Expr, wanted: bool) -> Span | None:
+    """Solve with an unknown integer in the place of each piece of data."""
+    sides = test.args
+    if (narrow := build.cast(axis, torch.int32)) in sides:
+        sides = tuple(axis if side is narrow else build.cast(side, INDEX) for side in sides)
+    parts = postorder(sides, lambda e: axis in e.axes and e.op != "load")
+    data = [e for e in parts if e.reads and axis not in e.axes]
+    if any(e.dtype != INDEX for e in (*sides, *data)):
+        return None
+    unknowns = {e: node("unknown", (), INDEX, n) for n, e in enumerate(data)}
+    left, right = build.replace(sides, unknowns)
+    if left.reads or right.reads:
+        return None
+    if (span := solve(build.apply(test.op, left, right), axis, wanted)) is None:
+        return None
+    ends = build.replace(span, {unknown: e for e, unknown in unknowns.items()})
+    wide = [e for e in data if e.op != "cast" or e.args[0].dtype.is_floating_point]
+    tame = build.every(
+        build.mul(build.apply("lt", -TAME, e), build.apply("lt", e, TAME)) for e in wide
+    )
+    anywhere = (build.ZERO, END, build.ZERO, build.ZERO)
+    return Span(*(build.where(tame, *pair) for pair in zip(ends, anywhere, strict=True)))
 
 
 def _nonnegative(value: Expr, axis: Expr) -> Span | None:
