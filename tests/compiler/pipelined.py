@@ -8,8 +8,8 @@ from unittest import mock
 import operand_programs as operands
 import torch
 import torch.nn.functional as F
-from compiler.agreement import assert_agree, copied
 
+import warpsmith
 from warpsmith.compiler import generate, planning
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.schedule import summaries
@@ -44,20 +44,17 @@ def piped(function, inputs, choose=lambda found: found[0], dynamic=False):
         ):
             return fast(*args)
 
-    first = run(*inputs)
+    run(*inputs)
     kernels = [kernel for region in backend.regions for kernel in region.kernels()]
     reasons = [kernel.fallback for kernel in kernels if kernel.fallback]
     assert not reasons, reasons
     assert "hopper" in [kernel.emitter for kernel in kernels]
-    return run, kernels, first
+    return run, kernels
 
 
-def assert_right(function, inputs, got):
-    half = next((x.dtype for x in inputs if x.dtype in (BF16, F16)), BF16)
-    wide = [x if x.itemsize == 1 else copied(x, dtype=torch.float64) for x in inputs]
-    eager = function(*inputs)
-    truth = function(*wide) if all(x.itemsize > 1 or not x.is_floating_point() for x in inputs) else eager
-    assert_agree(got, eager, truth, half)
+def assert_right(function, run, inputs, **how):
+    verdict = warpsmith.verify(function, run, tuple(inputs), **{"draws": 0} | how)
+    assert verdict, verdict.reason
 
 
 def heads(device, rows=150, keys=150, width=64, dtype=BF16, count=2, shared=1):

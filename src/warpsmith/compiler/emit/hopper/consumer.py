@@ -370,7 +370,7 @@ class Consumer(Partition):
         if not first:
             pinned = [value.text for value, e in done if value.dims and e.dtype == torch.float32]
             self._wait(len(running), pinned)
-            self.line(f"keep_order(item)")
+            self.line("keep_order(redo)")
             self._finish_late(sweep, late, running)
         for var, (_, dot) in late.items():
             self.line(f"{var.value}_weights = paired({self._narrow(dot.args[1])})")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands
 from warpsmith.compiler.emit.hopper.rings import Memory
-from warpsmith.compiler.emit.hopper.sweeps import Sweep, Sweeps, assigned_in, exprs_in, trailing
+from warpsmith.compiler.emit.hopper.sweeps import Sweep, Sweeps, accumulation, assigned_in, exprs_in, trailing
 from warpsmith.compiler.emit.index_width import LIMIT
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
@@ -103,10 +103,10 @@ class Design:
 
         exprs = postorder(exprs_in(sweep.body))
         totals = sum(map(size, assigned_in(sweep.body)))
-        scores = sum(size(e) for e in exprs if e.op == "dot" and sweep.axis in e.axes)
+        in_place = {parts[1] for expr in exprs_in(sweep.body) if (parts := accumulation(expr))}
+        scores = sum(size(e) for e in exprs if e.op == "dot" and e not in in_place)
         held = [e for e in exprs if e.op == "held" and (self.late(sweep) or sweep.axis not in e.axes)]
-        nested = any(isinstance(unit, Sweep) for unit in sweep.body)
-        return WORKING_REGISTERS + totals + scores * (not nested) + sum(map(size, held)) // 2
+        return WORKING_REGISTERS + totals + scores + sum(map(size, held)) // 2
 
 
 def _extent(axes: Sequence[Expr] | frozenset[Expr]) -> Expr:
