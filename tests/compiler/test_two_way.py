@@ -98,6 +98,14 @@ def test_columns_that_need_the_rows_results_wait_for_them(device):
     check(balanced, operands(device), "torch", products=(False, False))
 
 
+def test_columns_that_compute_the_product_anyway_keep_their_own_kernel(device):
+    def both(a, b):
+        s = a @ b.T
+        return s.amax(1), (s - s.mean(0)).abs().sum(0)
+
+    check(both, operands(device), "torch", products=(False, False))
+
+
 def test_a_result_that_is_needed_in_between_is_not_put_off(device):
     def both(a, b):
         s = a @ b.T
@@ -127,7 +135,7 @@ def test_one_plan_serves_other_numbers_of_bands(device):
     assert len(region.compiled.plans) == 1
 
 
-@pytest.mark.parametrize(("length", "expected"), [(2**15, [True]), (2**19, [False, False])])
+@pytest.mark.parametrize(("length", "expected"), [(2**14, [True]), (2**19, [False, False])])
 def test_partial_results_stay_in_proportion_to_the_operands(length, expected):
     a, b = torch.empty(2, length, 128, dtype=torch.bfloat16)
     (listing,) = list_model(contrastive, (a, b), named("h100"))

@@ -9,14 +9,14 @@ A band is one block's rows. Each element of P has one writer, so results repeat 
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.derive import derive
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find
+from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.fuse import Fused, nests
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scope import Scope
@@ -103,6 +103,11 @@ def _unhooked(columns: Fused, rows: Fused) -> Fused:
     return dataclasses.replace(columns, values=tuple(build.rewrite(columns.values, expand)))
 
 
+def _settles(columns: Fused, reductions: Container[Expr]) -> bool:
+    """True if the columns need no product beyond those inside these reductions."""
+    return not any(map(as_product, postorder(columns.values, lambda e: e not in reductions)))
+
+
 def _worth_sharing(rows: _Sweep, columns: _Sweep, sizes: Sizes) -> bool:
     long = min(sizes(rows.axis), sizes(columns.axis)) >= SHORTEST_SIDE
     return long and _crossing(rows, columns) is not None
@@ -131,8 +136,9 @@ def _pair(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:
         return None
     orders = [(first, second), *([] if _feeds(first, second) else [(second, first)])]
     for rows, columns in sorted(orders, key=lambda order: -sizes.count(order[0].axes)):
-        for sweep, reductions in _sweeps(_unhooked(columns, rows)).items():
-            ready = _read(reductions).isdisjoint(rows.written())
+        free = _unhooked(columns, rows)
+        for sweep, reductions in _sweeps(free).items():
+            ready = _read(reductions).isdisjoint(rows.written()) and _settles(free, reductions)
             if ready and any(_worth_sharing(own, sweep, sizes) for own in _sweeps(rows)):
                 return dataclasses.replace(rows, columns=columns)
     return None
@@ -179,6 +185,8 @@ def fold_columns(
     if not (found := _column_fold(tiling, products, row_fold.axis, numbers)):
         return None
     columns, fold = found
+    if not _settles(columns, fold.results):
+        raise Unsupported("the columns take a second pass over the product")
     rows = fold.axis
     band = build.axis("band", build.opaque(build.ceil_div(rows.extent, height)))
     kernel.tiles[band] = SCALAR if tiling.on_gpu else Tile("grid", "rows", padded=False)
