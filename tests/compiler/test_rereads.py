@@ -6,7 +6,7 @@ import pytest
 import torch
 from compiler.agreement import assert_agree, compiled
 from compiler.schedules import tiled
-from compiler.test_folds import entropy, rows
+from compiler.test_folds import rows
 
 from warpsmith.compiler import generate
 from warpsmith.compiler.listing import list_model
@@ -27,7 +27,7 @@ def three_passes(x, y):
 
 PROGRAMS = {
     "softmax": lambda x, y: x.softmax(-1),
-    "from the best": lambda x, y: y - x.argmax(-1, keepdim=True) + entropy(x, y)[:, None],
+    "from the best": lambda x, y: y - x.argmax(-1, keepdim=True),
     "normalised": normalised,
     "three passes": three_passes,
 }

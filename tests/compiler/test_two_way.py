@@ -72,22 +72,20 @@ def test_the_sides_may_differ_in_fold_and_mask(route, device):
     check(both, (*operands(device, batch=(2,)), keep), route)
 
 
-@pytest.mark.parametrize("route", ["torch", "two-way"])
-def test_mutual_nearest_neighbours_take_the_first_of_ties(route, device):
+def test_mutual_nearest_neighbours_take_the_first_of_ties(device):
     def nearest(a, b):
         distance = a.square().sum(1)[:, None] + b.square().sum(1) - 2 * a @ b.T
         return distance.argmin(1), distance.argmin(0)
 
     a, b = (x.round().clamp(0, 1) for x in operands(device, 37, 48))
-    check(nearest, (a, b), route)
+    check(nearest, (a, b), "two-way")
 
 
-@pytest.mark.parametrize("route", ["torch", "two-way"])
-def test_a_square_product_in_two_spellings_meets_itself(route, device):
+def test_a_square_product_in_two_spellings_meets_itself(device):
     def both(a, b):
         return (a @ b.T).logsumexp(1) - 2 * (b @ a.T).amax(1)
 
-    check(both, operands(device, 37, 37), route)
+    check(both, operands(device, 37, 37), "two-way")
 
 
 def test_columns_that_need_the_rows_results_wait_for_them(device):

@@ -119,9 +119,7 @@ class TritonEmitter(Emitter):
             self.line(f"{name}_start = {tile} * {self.block(axis)}")
             self.line(f"{name} = {name}_start + {lanes}")
         if (bands := self.kernel.bands) and axis is bands.rows:
-            self.line(f"{bands.axis.value} = {tile}")  # past the end, if a block runs several
-            self.line(f"{bands.axis.value}_inside = {name}_start < {self.length(axis)}")
-            self.padded.add(bands.axis)
+            self.line(f"{bands.axis.value} = {tile}")
         self.padded.discard(axis)
         if padded:
             self.padded.add(axis)
