@@ -50,6 +50,14 @@ def negate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def fast_exp(x: tl.tensor) -> tl.tensor:
+    # The hardware flushes subnormal results. Squaring reaches them in one instruction, where
+    # `tl.exp` spends three on testing for them.
+    root = tl.exp2(x * 0.7213475204444817)
+    return root * root
+
+
+@triton.jit
 def to_e5m2(x: tl.tensor) -> tl.tensor:
     # For values that the type holds. Triton's own conversion makes infinities finite.
     bits = tl.cast(x, tl.float16).to(tl.uint16, bitcast=True)

@@ -37,7 +37,7 @@ _FLOAT = {
     "floordiv": "float_floor_divide({0}, {1})", "mod": "float_remainder({0}, {1})",
     "truncdiv": "libdevice.trunc(tl.div_rn({0}, {1}))",
 }  # fmt: skip
-_COARSE = {"div": "{0} / {1}", "exp": "tl.exp({0})", "sqrt": "tl.sqrt({0})"}
+_COARSE = {"div": "{0} / {1}", "exp": "fast_exp({0})", "sqrt": "tl.sqrt({0})"}
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -9,7 +9,6 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import Fold, State, previous, variable
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
-from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.schedule.masks import Skipping, plan_skipping, reads_pages, row_condition
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -101,10 +100,7 @@ class FoldLoops:
         pairs = list(zip(states, lanes, strict=True))
         scope.body.append(Assign({var: state.start for state, var in pairs}))
         inner = scope.enter(axis, self.tile.padded)
-        steps = [
-            build.apply(COMBINE[state.kind], var, inner.pad(axis, state.term, state.start.value))
-            for state, var in pairs
-        ]
+        steps = [inner.accumulate(axis, var, state.kind, state.term) for state, var in pairs]
         inner.body.append(Assign(dict(zip(lanes, self.resolve(steps, inner), strict=True))))
         spans = self.spans
         if (needed := row_condition(self.fold)) is not None:

@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, node, postorder
-from warpsmith.compiler.ir.ops import identity
+from warpsmith.compiler.ir.ops import COMBINE, identity
 from warpsmith.compiler.schedule.operands import precision
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.tiles import (
@@ -50,6 +50,13 @@ class Scope:
         if not padded or (fill == 0 and term.op == "load" and axis in term.axes):
             return term  # a load already gives zero there
         return build.where(node("inside", (axis,), torch.bool), term, fill)
+
+    def accumulate(self, axis: Expr, lanes: Expr, kind: str, term: Expr) -> Expr:
+        """Add a term to each lane. Leaving out the padding last lets a product and its sum fuse."""
+        step = build.apply(COMBINE[kind], lanes, term)
+        if self.pad(axis, term, identity(kind, term.dtype)) is term:
+            return step
+        return build.where(node("inside", (axis,), torch.bool), step, lanes)
 
     def across(
         self, kind: str, axis: Expr, term: Expr, operands: torch.dtype | None = None
