@@ -158,3 +158,22 @@ def test_the_numerical_check_rejects_a_fold_without_its_repair():
     fold.states[-1] = dataclasses.replace(fold.states[-1], carried=previous(fold.states[-1].var))
     with pytest.raises(Unsupported, match="numerical check"):
         check_fold(fold)
+
+
+def test_a_second_pass_finds_zero_at_the_peak(device):
+    def function(q, k, v):
+        return (q @ k.mT / 11).softmax(-1) @ v
+
+    # Heads wider than a tile take two passes. An ulp of these scores would overflow `exp`.
+    q, k, v = (torch.randint(-8, 9, (40, 32), device=device).float() for _ in range(3))
+    inputs = q * 2**20, k * 2**20, v
+    torch.testing.assert_close(tiled(function, inputs, "torch")[0](*inputs), function(*inputs))
+
+
+def test_the_fast_exponential_reaches_subnormal_results(device):
+    def function(a, b):
+        return (a + b).exp()
+
+    a = torch.linspace(-55, 46, 2001, device=device)
+    got = tiled(function, (a, a.clone()), "triton")[0](a, a.clone())
+    torch.testing.assert_close(got, function(a.double(), a).float(), rtol=1e-5, atol=3e-45)

@@ -120,7 +120,9 @@ class Claims:
         inside = {d.tensor for d in definitions}
         nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
         if saved := max(_unstored_matrices(definitions, inside, traits), default=0):
-            if not self.everything and any(self._vendor_attention(node) for node in nodes):
+            # The vendor's kernel would need gathered or widened copies.
+            plain = not any(traits[t].gathered or traits[t].quantised for t in inside)
+            if not self.everything and plain and any(map(self._vendor_attention, nodes)):
                 return False, "the vendor's own fused kernel is as fast"
             shape = (
                 "an intermediate matrix"
