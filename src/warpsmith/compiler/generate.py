@@ -131,7 +131,9 @@ class Generator:
         if fused not in self.offers:
             lowered, check = self._lowerer(fused, True), functools.partial(self._design, fused)
             try:
-                found = pipeline_candidates(lowered, bool(fused.columns), self.sizes, self.device, check)
+                found = pipeline_candidates(
+                    lowered, bool(fused.columns), self.sizes, self.device, check
+                )
                 self.offers[fused] = found, None
             except Unsupported as why:
                 self.offers[fused] = [], f"hopper: {why}"
@@ -180,7 +182,7 @@ class Generator:
             design.blocks,
             _why(kernel, ""),
             options,
-            processors=self.device.processors,
+            workers=design.workers,
             schedule=schedule,
         )
         if not self.interpreted:

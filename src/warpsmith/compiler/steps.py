@@ -120,13 +120,13 @@ class Step:
 
 @dataclass(eq=False, kw_only=True)
 class HopperStep(Step):
-    """At most `processors` blocks share the items.
+    """As many blocks as `workers` share the items.
 
     A kernel that skips tiles is launched twice. The second launch does in full the items whose
     skipped tiles might have mattered, and ends at once if there are none.
     """
 
-    processors: int
+    workers: Expr
     schedule: Schedule
 
     @property
@@ -151,7 +151,7 @@ class HopperStep(Step):
         *names, _ = source.tensors
         fetchers = [self._argument(name, values, slots) for name in names]
         *scalars, _ = every = self.scalars(values)
-        count = min(host_value(source.scalars["items"], values), self.processors)
+        count = host_value(self.workers, values)
         words = host_value(source.tensors["control"].shape[0], values)  # type: ignore[union-attr]
         launches, result = range(self.launches), slots[self.kernel.written()[0]]
         allocate = torch.zeros if len(launches) > 1 else torch.empty

@@ -145,7 +145,7 @@ class _Launcher:
         *tensors, control = source.tensors
         words = self.listed(source.tensors[control].shape)  # type: ignore[union-attr]
         scalars = [*map(self.python, source.scalars.values())][:-1]
-        blocks = f"min({self.python(source.scalars['items'])}, {step.processors})"
+        blocks = self.python(step.workers)
         yield f"    control = torch.zeros({words}, dtype=torch.int32, device=device)"
         yield f"    for redo in range({step.launches}):"
         yield f"        {source.name}[({blocks},)]("

@@ -40,7 +40,11 @@ _DEEP_PRODUCTS = (
 
 
 def pipeline_candidates(
-    lowered: Lowerer, two_way: bool, sizes: Sizes, device: Device, check: Callable[[Schedule], object]
+    lowered: Lowerer,
+    two_way: bool,
+    sizes: Sizes,
+    device: Device,
+    check: Callable[[Schedule], object],
 ) -> list[Schedule]:
     """`check` raises `Unsupported` for a schedule. If it refuses all, so does this."""
     base = lowered(Shape())
@@ -92,7 +96,9 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
     if not dots or not tiled:
         return
     knobs = {kernel.tiles[dot.args[0]].knob for dot in dots}
-    widest = max((sizes(a) for d in dots for a in d.axes if kernel.tiles[a].knob == "whole"), default=0)
+    widest = max(
+        (sizes(a) for d in dots for a in d.axes if kernel.tiles[a].knob == "whole"), default=0
+    )
     if "depth" in knobs:
         table = _DEEP_PRODUCTS
     elif "fold" not in knobs:
@@ -118,7 +124,11 @@ def _with_splits(
     counts = {axis: math.ceil(sizes(axis) / blocks.get(axis, 1)) for axis in kernel.tiles}
     items = math.prod(counts[axis] for axis in kernel.grid)
     tiles = max((n for a, n in counts.items() if kernel.tiles[a].knob == "fold"), default=1)
-    if items >= 4 * device.processors or tiles < 8 or lowered(option.reshaped(splits=2).shape) is None:
+    if (
+        items >= 4 * device.processors
+        or tiles < 8
+        or lowered(option.reshaped(splits=2).shape) is None
+    ):
         return [option]
 
     def cost(splits: int) -> float:

@@ -29,6 +29,7 @@ class Pipeline:
     overlap: bool = True  # a tile's second product runs beside the next tile's arithmetic
     alternate: bool = True  # the warpgroups take turns at the tensor cores
     hold: bool = False  # a left operand that stays put is kept in registers
+    keep: bool = False  # tiles that the next pass of a loop reads again stay in shared memory
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ def box_of(
     if found is None:
         return None
     shape = tuple(blocks[a] if a in dims else 1 for a in found.axes)
-    return Box(found, shape, found.axes[-2:], shape[-2:]) if _can_copy(found, shape, sizes) else None
+    return (
+        Box(found, shape, found.axes[-2:], shape[-2:]) if _can_copy(found, shape, sizes) else None
+    )
 
 
 def paged_box(
@@ -67,7 +69,9 @@ def paged_box(
     """A load with one index from a table, which is the same along whole pages of a tile's axis."""
     if load.op != "load" or len(dims) != 2 or sum(at.reads for at in load.args) != 1:
         return None
-    step = next((s for s in page_steps(load) if s.args[0] in dims and s.args[1].op == "const"), None)
+    step = next(
+        (s for s in page_steps(load) if s.args[0] in dims and s.args[1].op == "const"), None
+    )
     if step is None or step.args[1].value.bit_count() != 1:
         return None
     axis, size = step.args
@@ -111,5 +115,7 @@ def _can_copy(box: Window, shape: tuple[int, ...], sizes: Sizes) -> bool:
         return False
     starts = (box.offset, *box.strides[:-1])
     needs = [build.apply("eq", build.apply("mod", n, 16 // itemsize), 0) for n in starts]
-    needs += [build.in_range(build.sub(axis.extent, 1), build.const(2**31 - 2**20)) for axis in box.axes]
+    needs += [
+        build.in_range(build.sub(axis.extent, 1), build.const(2**31 - 2**20)) for axis in box.axes
+    ]
     return sizes.holds(build.every(needs))

@@ -132,6 +132,8 @@ class Consumer(Partition):
         self._release([ring])
         if expr.dtype == torch.bool:
             return self.fresh(f"{name} != 0", dims)
+        if expr.value.dtype == torch.bfloat16:
+            return self.fresh(f"widened({name})", dims)
         return self.fresh(f"{name}.to({type_name(expr.dtype)})", dims)
 
     def store(self, target: Expr, value: Value) -> None:
@@ -257,7 +259,7 @@ class Consumer(Partition):
         self._forget(assigned_in([sweep]))
         self._acquire(opening)
         late = self.design.late(sweep)
-        if totals := streamed(sweep):
+        if totals := self.design.pipeline.overlap and streamed(sweep):
             self._stream(sweep, totals)
         elif late:
             self._overlap(sweep)
@@ -281,7 +283,9 @@ class Consumer(Partition):
                 del ranges[0]  # only the last tile overhangs, and it came first
         for first, stop, body, padded in ranges:
             if sweep.plain is not None:
-                self.line("# tiles that " + ("need no" if body is sweep.plain else "may need a") + " mask")
+                self.line(
+                    "# tiles that " + ("need no" if body is sweep.plain else "may need a") + " mask"
+                )
             with self.under(f"for {name}_step in range({first}, {stop}):"):
                 self.open_step(sweep, f"{name}_step", padded)
                 yield body

@@ -5,7 +5,14 @@ from collections.abc import Callable, Sequence
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands
 from warpsmith.compiler.emit.hopper.rings import Memory
-from warpsmith.compiler.emit.hopper.sweeps import Sweep, Sweeps, accumulation, assigned_in, exprs_in, trailing
+from warpsmith.compiler.emit.hopper.sweeps import (
+    Sweep,
+    Sweeps,
+    accumulation,
+    assigned_in,
+    exprs_in,
+    trailing,
+)
 from warpsmith.compiler.emit.index_width import LIMIT
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
@@ -41,19 +48,41 @@ class Design:
         self.blocks = gpu_blocks(kernel, schedule, sizes) | {self.rows: GROUP_ROWS}
         self.operands = Operands(kernel, self.blocks, sizes, self.pipeline.hold, scratch)
         self.units = Sweeps(self.operands).units(kernel.body, {})
-        self.memory = Memory(self.units, self.operands, self.groups)
+        self.memory = Memory(self.units, self.operands, self.pipeline)
         self.memory.allot(schedule.stages, device.shared_bytes)
         sweeps = [unit for unit in self.units if isinstance(unit, Sweep)]
         self.skipping = [sweep for sweep in sweeps if sweep.skips]
         self.alternates = self.pipeline.alternate and self.groups > 1
         self.columns = {
-            dims[1] for e in postorder(exprs_in(self.units)) if len(dims := kernel.dims(e.axes)) == 2
+            dims[1]
+            for e in postorder(exprs_in(self.units))
+            if len(dims := kernel.dims(e.axes)) == 2
         }
         self.items = build.product(map(self.count, kernel.grid))
+        self.grid, self.workers = self._share_items(sweeps)
         if not sizes.holds(build.apply("lt", self.items, LIMIT)):
             raise Unsupported("its grid has more than 2**31 places")
         if max(map(self._registers, sweeps), default=0) > REGISTERS[self.groups][0]:
             raise Unsupported("its tiles do not fit in registers")
+
+    def _share_items(self, sweeps: Sequence[Sweep]) -> tuple[list[Expr], Expr]:
+        """The grid's axes, slowest first, and how many blocks run them.
+
+        For tiles that are kept from item to item, a block's items differ along other axes only.
+        """
+        grid, most = self.kernel.grid, build.const(self.device.processors)
+        kept = [(feed, ring) for feed, ring in self.memory.rings.items() if ring.kept]
+        if self.pipeline.keep and not kept:
+            raise Unsupported("no tile is read again")
+        outermost = {sweep.axis for sweep in sweeps}
+        if fixed := {a for feed, ring in kept if ring.level in outermost for a in feed.axes}:
+            grid = sorted(grid, key=fixed.__contains__)
+            places = build.product(self.count(axis) for axis in grid if axis in fixed)
+            tiled = self.kernel.dims(frozenset(grid))
+            if len(tiled) > 1 or not self.sizes.holds(build.apply("le", places, most)):
+                raise Unsupported("the blocks are too few to keep a tile each")
+            most = build.mul(build.apply("floordiv", most, places), places)
+        return grid, build.apply("minimum", self.items, most)
 
     def span(self, axis: Expr) -> int:
         """How far an item, or a step of a loop, reaches along an axis."""
@@ -73,7 +102,9 @@ class Design:
         feeds = [feed for feed in self.memory.rings if self.rows not in feed.axes]
         each = build.total(
             build.ceil_div(
-                build.mul(_extent(feed.axes - outer), find([feed], "load")[-1].value.dtype.itemsize),
+                build.mul(
+                    _extent(feed.axes - outer), find([feed], "load")[-1].value.dtype.itemsize
+                ),
                 build.product(self.count(axis) for axis in self._inside(feed.axes)),
             )
             for feed in feeds
@@ -105,7 +136,9 @@ class Design:
         totals = sum(map(size, assigned_in(sweep.body)))
         in_place = {parts[1] for expr in exprs_in(sweep.body) if (parts := accumulation(expr))}
         scores = sum(size(e) for e in exprs if e.op == "dot" and e not in in_place)
-        held = [e for e in exprs if e.op == "held" and (self.late(sweep) or sweep.axis not in e.axes)]
+        held = [
+            e for e in exprs if e.op == "held" and (self.late(sweep) or sweep.axis not in e.axes)
+        ]
         return WORKING_REGISTERS + totals + scores + sum(map(size, held)) // 2
 
 

@@ -42,7 +42,9 @@ def emit_hopper(design: Design, name: str) -> Source:
     wide = producer.vectorised | consumer.vectorised
     source.general = [n for n in source.scalars if not re.fullmatch(r"s\d+", n) and n not in wide]
     known = [*source.tensors, *source.scalars, *shared]
-    uses = {part: [n for n in known if re.search(rf"\b{n}\b", body)] for part, body in bodies.items()}
+    uses = {
+        part: [n for n in known if re.search(rf"\b{n}\b", body)] for part, body in bodies.items()
+    }
     functions = [
         f"@gluon.jit\ndef {name}_{part}({', '.join(uses[part])}"
         f"{', GROUP: gl.constexpr' * (part == 'consume')}):\n{body}\n"

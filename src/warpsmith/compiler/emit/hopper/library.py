@@ -70,6 +70,15 @@ def reserve(ring: gl.tuple, turn: gl.tensor, BYTES: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def offer_again(ring: gl.tuple, turn: gl.tensor) -> gl.tensor:
+    # The slot holds the right tile already.
+    slot, phase = slot_of(ring, turn)
+    mbarrier.wait(ring[1].index(slot), phase ^ 1)
+    mbarrier.arrive(ring[0].index(slot))
+    return advance(ring, turn)
+
+
+@gluon.jit
 def acquire(ring: gl.tuple, turn: gl.tensor) -> gl.tuple:
     slot, phase = slot_of(ring, turn)
     mbarrier.wait(ring[0].index(slot), phase)
@@ -198,6 +207,13 @@ def unpaired(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.float16, True, 2)
     else:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.bfloat16, True, 2)
+
+
+@gluon.jit
+def widened(halves: gl.tensor) -> gl.tensor:
+    # From bfloat16, in two instructions for a pair where the compiler takes three.
+    text: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+    return gl.inline_asm_elementwise(text, "=r,=r,r", [halves], gl.float32, True, 2)
 
 
 @gluon.jit

@@ -172,7 +172,9 @@ def _fused_exponent(expr: Expr) -> Expr | None:
         return None
     size = build.apply("abs", top)
     exact = build.where(
-        build.apply("lt", size, 2.0**100), build.const(2.0 ** math.ceil(math.log2(scale.value))), 1.0
+        build.apply("lt", size, 2.0**100),
+        build.const(2.0 ** math.ceil(math.log2(scale.value))),
+        1.0,
     )
     factor = build.where(build.apply("lt", size, 2**20 / scale.value), scale, exact)
     shift = build.apply("neg", build.mul(top, factor))

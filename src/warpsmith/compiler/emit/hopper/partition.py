@@ -78,7 +78,9 @@ class Partition(TritonEmitter):
     def _spread(self, value: Value, dims: Sequence[Expr], dtype: torch.dtype) -> str:
         if value.dims or not dims:
             return super()._spread(value, dims, dtype)
-        return f"gl.full({self._shape(dims)}, {value.text}, {type_name(dtype)}, {self.layout(dims)})"
+        return (
+            f"gl.full({self._shape(dims)}, {value.text}, {type_name(dtype)}, {self.layout(dims)})"
+        )
 
     def elementwise(self, expr: Expr) -> Value:
         dims = self.kernel.dims(expr.axes)
@@ -100,7 +102,7 @@ class Partition(TritonEmitter):
                 self._open(axis, None, tile.padded)
 
     def open_item(self) -> None:
-        grid = list(self.kernel.grid)
+        grid = list(self.design.grid)
         tiled = self.kernel.dims(frozenset(grid))
         if self.design.skipping:
             self._heaviest_first()

@@ -34,6 +34,8 @@ class Producer(Partition):
         design = self.design
         for ring in self.memory.all_rings():
             self.line(f"{ring.name}_turn = 0")
+            for n in range(len(self._place(ring)) * ring.kept):
+                self.line(f"{ring.name}_place{n} = -1")
         self.open_whole_axes()
         if design.skipping:
             self._choose_items()
@@ -54,7 +56,9 @@ class Producer(Partition):
                 self.open_item()
                 for sweep in self.design.skipping:
                     self._find_skipped(sweep)
-                self.line(f"mail_turn = post(mail, mail_ring, mail_turn, (item, {', '.join(words)}))")
+                self.line(
+                    f"mail_turn = post(mail, mail_ring, mail_turn, (item, {', '.join(words)}))"
+                )
                 self._units(self.design.units, None)
             self.line("item = next_item(control, redo)")
         self.line(f"post(mail, mail_ring, mail_turn, (item, {', '.join('0' for _ in words)}))")
@@ -71,7 +75,9 @@ class Producer(Partition):
         """Fill this level's rings in the order of their first use."""
         filled = set(done)
         for unit in units:
-            rings = [r for r in self.memory.rings_in([unit]) if r.level is level and r not in filled]
+            rings = [
+                r for r in self.memory.rings_in([unit]) if r.level is level and r not in filled
+            ]
             for ring in sorted(rings, key=lambda ring: ring.wave or 0):
                 self._fill(ring)
             filled.update(rings)
@@ -79,7 +85,9 @@ class Producer(Partition):
                 self._sweep(unit)
 
     def _below(self, sweep: Sweep) -> list[Ring]:
-        inner = [ring for unit in sweep.body if isinstance(unit, Sweep) for ring in self._below(unit)]
+        inner = [
+            ring for unit in sweep.body if isinstance(unit, Sweep) for ring in self._below(unit)
+        ]
         return [*(r for r in self.memory.rings_in([sweep]) if r.level is sweep.axis), *inner]
 
     def _sweep(self, sweep: Sweep) -> None:
@@ -91,6 +99,9 @@ class Producer(Partition):
         masks = [ring for ring in own if ring not in common]
         if not sweep.skips:
             self.find_order(sweep)
+        for ring in own:
+            if ring.kept:
+                self._compare_place(ring)
         with self.under(f"for {name}_step in range({name}_count):"):
             self.open_step(sweep, f"{name}_step", False)
             if masks:
@@ -109,7 +120,28 @@ class Producer(Partition):
         for ring in rings:
             self._fill(ring)
 
+    def _place(self, ring: Ring) -> list[str]:
+        """Where a ring's tiles lie, along all but its own loop."""
+        axes = [axis for buffer in ring.buffers.values() for axis in buffer.box.window.axes]
+        tiles = self.kernel.tiles
+        moving = (a for a in axes if a is not ring.level and a in tiles and tiles[a].place != "whole")
+        return [self.start_of(axis) for axis in moving]
+
+    def _compare_place(self, ring: Ring) -> None:
+        places = {f"{ring.name}_place{n}": at for n, at in enumerate(self._place(ring))}
+        self.line(f"{ring.name}_stays = {' & '.join(f'({a} == {b})' for a, b in places.items())}")
+        self.line(f"{', '.join(places)} = {', '.join(places.values())}")
+
     def _fill(self, ring: Ring) -> None:
+        if not ring.kept:
+            self._copy(ring)
+            return
+        with self.under(f"if {ring.name}_stays:"):
+            self.line(f"{ring.name}_turn = offer_again({ring.name}, {ring.name}_turn)")
+        with self.under("else:"):
+            self._copy(ring)
+
+    def _copy(self, ring: Ring) -> None:
         name, buffers = ring.name, ring.buffers.values()
         whole = sum(buffer.bytes for buffer in buffers if buffer.box.pages is None)
         self.line(f"slot, full, {name}_turn = reserve({name}, {name}_turn, {whole})")
@@ -119,7 +151,9 @@ class Producer(Partition):
                 continue
             for group in range(buffer.each):
                 below = f" + {group * self.design.blocks[self.rows]}" * bool(group)
-                starts = [self.start_of(a) + below * (a is self.rows) for a in buffer.box.window.axes]
+                starts = [
+                    self.start_of(a) + below * (a is self.rows) for a in buffer.box.window.axes
+                ]
                 slot = f"slot * {buffer.each} + {group}" if buffer.each > 1 else "slot"
                 self.line(
                     f"tma.async_copy_global_to_shared({self.described(buffer.box)}, "
@@ -134,7 +168,9 @@ class Producer(Partition):
             last = f"{self.length(pages.axis)} - 1"
             self.values[pages.number] = self.fresh(f"tl.minimum(position, {last}) // {pages.size}")
             page = self.value(pages.index).text
-            self.line(f"page = page_at({page}, {self.scalar(pages.pool.extent)}, position <= {last})")
+            self.line(
+                f"page = page_at({page}, {self.scalar(pages.pool.extent)}, position <= {last})"
+            )
             known = {pages.pool: "page", pages.line: f"position % {pages.size}"}
             starts = [known.get(axis) or self.start_of(axis) for axis in box.window.axes[:-1]]
             self.line(

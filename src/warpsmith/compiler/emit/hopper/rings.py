@@ -8,7 +8,8 @@ from warpsmith.compiler.emit.hopper.boxes import Box
 from warpsmith.compiler.emit.hopper.operands import Operands
 from warpsmith.compiler.emit.hopper.sweeps import Sweep, Unit, exprs_in, flatten
 from warpsmith.compiler.ir.nodes import Expr, postorder
-from warpsmith.compiler.schedule.tiles import Store
+from warpsmith.compiler.schedule.space import Pipeline
+from warpsmith.compiler.schedule.tiles import PIECE, Store
 
 SPARE_BYTES = 2048  # for barriers, mail, and the arguments of each partition
 REDUCTION_BYTES = 16  # for each column of a tile that is reduced across a group's four warps
@@ -39,6 +40,7 @@ class Ring:
     wave: int | None
     buffers: dict[Expr, Buffer]
     slots: int = 1
+    kept: bool = False  # it has a slot for every tile, filled again only when the tile is another
 
     @property
     def bytes(self) -> int:
@@ -46,12 +48,13 @@ class Ring:
 
 
 class Memory:
-    def __init__(self, units: Sequence[Unit], operands: Operands, groups: int) -> None:
-        self.units, self.operands, self.groups = units, operands, groups
+    def __init__(self, units: Sequence[Unit], operands: Operands, pipeline: Pipeline) -> None:
+        self.units, self.operands = units, operands
+        self.groups, self.keep = pipeline.groups, pipeline.keep
         self.written = operands.kernel.written()
         self.rings: dict[Expr, Ring] = {}
         self.staged: dict[Expr, Buffer] = {}
-        self._find_rings(units, None)
+        self._find_rings(units, [])
 
     def all_rings(self) -> list[Ring]:
         return list(dict.fromkeys(self.rings.values()))
@@ -70,7 +73,18 @@ class Memory:
         assert box is not None
         return Buffer(name, box, self.groups if self.operands.rows in access.axes else 1)
 
-    def _find_rings(self, units: Sequence[Unit], level: Expr | None) -> None:
+    def _is_kept(self, feed: Expr, around: Sequence[Sweep]) -> bool:
+        """True for the rows' own tiles in a loop of known length, if they do not change with all."""
+        if not self.keep or not around or self.operands.rows not in feed.axes:
+            return False
+        sweep, grid = around[-1], self.operands.kernel.grid
+        split = bool(sweep.span or sweep.sorting) and any(axis.value == PIECE for axis in grid)
+        outer = {outer.axis for outer in around[:-1]} or set(grid)
+        steady = sweep.axis.extent.op == "const" and not sweep.skips and not split
+        return steady and not outer <= feed.axes
+
+    def _find_rings(self, units: Sequence[Unit], around: Sequence[Sweep]) -> None:
+        level = around[-1].axis if around else None
         inner = {unit.axis for unit in flatten(units) if isinstance(unit, Sweep)}
         users: dict[Expr, list[int]] = {}
         for n, unit in enumerate(units):
@@ -81,19 +95,23 @@ class Memory:
         for feed, places in users.items():
             operand = feed.op == "shared"
             fresh = Ring(f"ring{len(self.all_rings())}", level, feed.value if operand else None, {})
-            ring = together.setdefault((feed.value, *places) if operand else feed, fresh)
+            fresh.kept = self._is_kept(feed, around)
+            joins = operand and not fresh.kept
+            ring = together.setdefault((feed.value, *places) if joins else feed, fresh)
             name = f"tiles{len(self.rings)}"
             ring.buffers[feed] = self._buffer(name, feed.args[0] if operand else feed)
             self.rings[feed] = ring
         for unit in units:
             if isinstance(unit, Sweep):
-                self._find_rings(unit.body, unit.axis)
+                self._find_rings(unit.body, [*around, unit])
 
     def allot(self, stages: int, limit: int) -> None:
         """Loops come first, then results, then a second slot for what each item starts with."""
         rings = self.all_rings()
         for ring in rings:
-            if ring.level is not None:
+            if ring.level is not None and ring.kept:
+                ring.slots = -(-ring.level.extent.value // self.operands.blocks.get(ring.level, 1))
+            elif ring.level is not None:
                 ring.slots = min(stages, 2) if ring.wave is None else stages
         left = limit - SPARE_BYTES - self._scratch() - sum(r.bytes * r.slots for r in rings)
         if left < 0:

@@ -187,7 +187,11 @@ class Sweeps:
         """True if the plain variant fetches what the other does, but for tiles of masks."""
 
         def fetched(units: Sequence[Unit]) -> set[Expr]:
-            return {e for e in find(exprs_in(units), "shared", "load") if self.operands.box(e) or e.op == "shared"}
+            return {
+                e
+                for e in find(exprs_in(units), "shared", "load")
+                if self.operands.box(e) or e.op == "shared"
+            }
 
         own, general = fetched(plain), fetched(body)
         inner = {unit.axis for unit in flatten(body) if isinstance(unit, Sweep)}

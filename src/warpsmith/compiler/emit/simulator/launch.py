@@ -93,6 +93,8 @@ def inline_asm_elementwise(
         elif found := re.fullmatch(r"setp\.(lt|le|eq|ne)\.s32 \$0, \$1, \$2", statement):
             require(all(x.dtype is dtypes.int32 for x in inputs), "setp.s32 compares int32")
             results[0] = getattr(operator, found[1])(*inputs)
+        elif statement in ("shl.b32 $0, $2, 16", "and.b32 $1, $2, 0xffff0000"):
+            require(pack == 2 and inputs[0].dtype is dtypes.bfloat16, "these widen bfloat16 pairs")
         elif statement.startswith("nanosleep"):
             scheduler.nap()
         elif statement == "trap":
