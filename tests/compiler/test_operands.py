@@ -105,6 +105,7 @@ def test_only_the_pages_that_the_table_names_count(device):
     function, route = PROGRAMS["paged_decode"][0], "split" if device == "cuda" else "torch"
     case = dataclasses.replace(SMALL, device=device, heads=16, dtype=torch.float32, length=48)
     inputs = q, k, v, table, lengths = paged_inputs(case, queries=1, lengths=True)
+    lengths[:] = 12
     table[0] = torch.tensor([1, 2, 3, 3, -1, -1])  # the sequence ends in page 2
     table[1] = torch.arange(4, 10)
     fast, _ = tiled(function, inputs, route)
