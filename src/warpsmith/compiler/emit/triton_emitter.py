@@ -212,21 +212,19 @@ class TritonEmitter(Emitter):
         return self._spread(value, self.kernel.dims(var.axes), var.dtype)
 
     def across(self, expr: Expr, term: Value) -> Value:
-        axis, kind = expr.args[0], expr.value[0]
+        axis = expr.args[0]
         term = self._full_width(expr.args[1])
         dims = self.join([term, Value("", (axis,))])
         tile, dim = self._spread(term, dims, expr.dtype), dims.index(axis)
+        return self.fresh(self._reduced(expr, tile, dim), tuple(a for a in dims if a is not axis))
+
+    def _reduced(self, expr: Expr, tile: str, dim: int) -> str:
+        kind = expr.value[0]
         if expr.dtype == torch.bool:
-            text = f"tl.{kind}({tile}.to(tl.int32), {dim}) != 0"
-        elif not expr.dtype.is_floating_point:
-            text = f"tl.{kind}({tile}, {dim}).to({type_name(expr.dtype)})"
-        else:
-            text = (
-                f"tl.sum({tile}, {dim})"
-                if kind == "sum"
-                else f"tl.reduce({tile}, {dim}, {kind}imum)"
-            )
-        return self.fresh(text, tuple(a for a in dims if a is not axis))
+            return f"tl.{kind}({tile}.to(tl.int32), {dim}) != 0"
+        if not expr.dtype.is_floating_point:
+            return f"tl.{kind}({tile}, {dim}).to({type_name(expr.dtype)})"
+        return f"tl.sum({tile}, {dim})" if kind == "sum" else f"tl.reduce({tile}, {dim}, {kind}imum)"
 
     def dot(self, expr: Expr, left: Value, right: Value) -> Value:
         axis, precision = expr.args[0], expr.value[1]

@@ -58,6 +58,13 @@ def fast_exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def over_positive(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    # Three instructions where a division takes seven: no root is small enough to need scaling.
+    root = tl.rsqrt(b)
+    return a * root * root
+
+
+@triton.jit
 def to_e5m2(x: tl.tensor) -> tl.tensor:
     # For values that the type holds. Triton's own conversion makes infinities finite.
     bits = tl.cast(x, tl.float16).to(tl.uint16, bitcast=True)

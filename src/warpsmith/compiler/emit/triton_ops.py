@@ -66,6 +66,8 @@ def template(expr: Expr, device: Device) -> str:
     if expr.args[-1].dtype.is_floating_point:
         if op == "tanh" and expr.value == COARSE and device.capability >= 75:
             return "coarse_tanh({0})"
+        if op == "div" and expr.value == COARSE and _is_positive(expr.args[1]):
+            return "over_positive({0}, {1})"
         # The fast exponential's error is that of rounding its argument once more.
         rounded = op == "exp" and _is_rounded(first)
         found = _COARSE.get(op) if expr.value == COARSE or rounded else None
@@ -78,6 +80,12 @@ def template(expr: Expr, device: Device) -> str:
     if found is None and op not in _COMMON:
         raise Unsupported(f"Triton has no `{op}` for {expr.dtype}")
     return found or _COMMON[op]
+
+
+def _is_positive(expr: Expr) -> bool:
+    """True for a sigmoid's denominator, which is one or more."""
+    terms = expr.args if expr.op == "add" else (expr, expr)
+    return terms[0].op == "exp" and terms[1].op == "const" and terms[1].value >= 1
 
 
 def _is_rounded(expr: Expr) -> bool:

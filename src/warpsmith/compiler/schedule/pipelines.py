@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.operands import page_steps
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import SPLITS, Lowerer, Pipeline, Schedule, gpu_blocks
 from warpsmith.compiler.schedule.tiles import Kernel
@@ -14,28 +16,31 @@ from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import Device
 
 GROUP_ROWS = 64
-MOST_CANDIDATES = 5
+MOST_CANDIDATES = 4
 ITEM_TILES = 1.5  # what starting and finishing an item costs, in tiles
 
+_FREE = functools.partial(Pipeline, alternate=False)
+_PLAIN = functools.partial(Pipeline, overlap=False, alternate=False)
+
 # (columns of a tile, stages, pipeline). What does not fit registers or shared memory drops out.
-_NARROW_FOLDS = (
-    (128, 3, Pipeline(3)), (128, 3, Pipeline(2, hold=True)), (64, 4, Pipeline(3, hold=True)),
-    (128, 3, Pipeline(3, overlap=False)), (256, 2, Pipeline(2, overlap=False)),
-    (64, 3, Pipeline(2)), (32, 2, Pipeline(2)),
+Table = tuple[tuple[int, int, Pipeline], ...]
+_NARROW_FOLDS: Table = (
+    (128, 3, _FREE(3)), (128, 2, Pipeline(3)), (128, 2, _PLAIN(3, keep=True)),
+    (128, 2, _PLAIN(3)), (64, 4, Pipeline(3, hold=True)), (128, 2, Pipeline(2)),
+    (64, 3, Pipeline(2)), (32, 2, _PLAIN(2)),
 )  # fmt: skip
-_WIDE_FOLDS = (
-    (128, 2, Pipeline(2)), (128, 2, Pipeline(2, hold=True)), (128, 2, Pipeline(2, alternate=False)),
-    (64, 3, Pipeline(3)), (64, 2, Pipeline(2)), (128, 1, Pipeline(2, overlap=False)),
-    (64, 2, Pipeline(2, overlap=False)), (64, 2, Pipeline(2, alternate=False)), (32, 2, Pipeline(2)),
+_WIDE_FOLDS: Table = (
+    (128, 2, Pipeline(2)), (128, 2, _FREE(2)), (128, 2, Pipeline(2, hold=True)),
+    (64, 2, Pipeline(2)), (64, 2, _FREE(2)), (128, 1, Pipeline(2, overlap=False)),
+    (64, 2, _PLAIN(2)), (32, 2, _PLAIN(2)),
 )  # fmt: skip
-_SINGLE_FOLDS = (
-    (128, 4, Pipeline(3, hold=True)), (128, 4, Pipeline(3)), (256, 2, Pipeline(2, hold=True)),
-    (128, 4, Pipeline(3, alternate=False)), (128, 2, Pipeline(2)), (64, 2, Pipeline(2)),
+_SINGLE_FOLDS: Table = (
+    (128, 4, _PLAIN(3)), (128, 4, _PLAIN(3, hold=True)), (256, 2, Pipeline(2, overlap=False)),
+    (128, 2, _PLAIN(2)), (64, 2, _PLAIN(2)),
 )  # fmt: skip
-_DEEP_PRODUCTS = (
-    (256, 4, Pipeline(2, alternate=False)), (256, 3, Pipeline(2, alternate=False)),
-    (128, 4, Pipeline(2, alternate=False)), (128, 4, Pipeline(3, alternate=False)),
-    (128, 3, Pipeline(2, alternate=False)), (64, 4, Pipeline(2, alternate=False)),
+_DEEP_PRODUCTS: Table = (
+    (256, 4, _PLAIN(2)), (256, 4, Pipeline(2, overlap=False)), (128, 4, _PLAIN(2)),
+    (128, 4, _PLAIN(3)), (128, 3, _PLAIN(2)), (64, 4, _PLAIN(2)), (64, 2, _PLAIN(2)),
 )  # fmt: skip
 
 
@@ -82,12 +87,20 @@ def _fitting(
         raise reason
     chosen = [variants[0] for variants in fitting.values()]
     chosen += next(iter(fitting.values()))[1:]
+    if any(map(page_steps, find(base.exprs(), "load"))):
+        # A copy engine that is handed short pages one by one cannot keep up with many rows.
+        pipeline = dataclasses.replace(chosen[0].pipeline or Pipeline(), gather=True)
+        chosen.insert(1, dataclasses.replace(chosen[0], pipeline=pipeline))
     if not base.skips:
         return chosen
-    watching = [schedule.reshaped(watch=True) for schedule in chosen]
-    whole = [schedule.reshaped(skip=False) for schedule in chosen]
-    # Data that looks like a mask may hide nothing, and a short sweep has little to skip.
-    return [*watching[:3], chosen[0], *whole[:4]] if base.summarises else [*watching, chosen[0]]
+    watcher = lowered(dataclasses.replace(shape, watch=True))
+    watching = [s.reshaped(watch=bool(watcher and watcher.watched)) for s in chosen]
+    if not base.summarises:
+        return list(dict.fromkeys([*watching, chosen[0]]))
+    # Data that looks like a mask may hide nothing.
+    shape = dataclasses.replace(shape, skip=False)
+    whole = _fitting(lowered(shape) or base, shape, lowered, sizes, device, check)
+    return list(dict.fromkeys([*watching[:2], chosen[0], *whole]))
 
 
 def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
@@ -104,7 +117,7 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
     elif "fold" not in knobs:
         table = _SINGLE_FOLDS
     else:
-        table = _NARROW_FOLDS if 0 < widest <= 64 else _WIDE_FOLDS  # type: ignore[assignment]
+        table = _NARROW_FOLDS if 0 < widest <= 64 else _WIDE_FOLDS
     depth = 128 // min((dot.value[1].itemsize for dot in dots if dot.value[1]), default=2)
     most = math.ceil(sizes(tiled[0]) / GROUP_ROWS)
     for width, stages, pipeline in table:
@@ -138,5 +151,5 @@ def _with_splits(
     ways = [n for n in (1, *SPLITS) if n <= tiles // 2]
     good = [n for n in ways if cost(n) <= 1.04 * min(map(cost, ways))]
     deep = any(tile.knob == "depth" for tile in kernel.tiles.values())
-    several = [n for n in good if n >= 8][:1] if deep else []
+    several = [n for n in good if n >= 4][:1] if deep else []
     return [option.reshaped(splits=n) for n in dict.fromkeys([*several, good[0]])]

@@ -30,6 +30,7 @@ class Pipeline:
     alternate: bool = True  # the warpgroups take turns at the tensor cores
     hold: bool = False  # a left operand that stays put is kept in registers
     keep: bool = False  # tiles that the next pass of a loop reads again stay in shared memory
+    gather: bool = False  # pages are copied side by side first, and not fetched one by one
 
 
 @dataclass(frozen=True)

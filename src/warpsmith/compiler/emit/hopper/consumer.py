@@ -15,7 +15,6 @@ from warpsmith.compiler.emit.hopper.sweeps import (
     accumulation,
     assigned_in,
     exprs_in,
-    streamed,
     trailing,
 )
 from warpsmith.compiler.emit.source import Value
@@ -135,6 +134,14 @@ class Consumer(Partition):
         if expr.value.dtype == torch.bfloat16:
             return self.fresh(f"widened({name})", dims)
         return self.fresh(f"{name}.to({type_name(expr.dtype)})", dims)
+
+    def across(self, expr: Expr, term: Value) -> Value:
+        """Along a row, first over runs of 16 columns: a thread has eight chains of work, not two."""
+        axis, dims = expr.args[0], (self.rows, expr.args[0])
+        if term.dims != dims or self.design.blocks[axis] < 64 or expr.dtype.itemsize != 4:
+            return super().across(expr, term)
+        runs = self._reduced(expr, f"{term.text}.reshape([64, {self.design.blocks[axis] // 16}, 16])", 1)
+        return self.fresh(f"as_row({self._reduced(expr, self.fresh(runs).text, 1)})", (self.rows,))
 
     def store(self, target: Expr, value: Value) -> None:
         buffer = self.memory.staged.get(target)
@@ -259,9 +266,7 @@ class Consumer(Partition):
         self._forget(assigned_in([sweep]))
         self._acquire(opening)
         late = self.design.late(sweep)
-        if totals := self.design.pipeline.overlap and streamed(sweep):
-            self._stream(sweep, totals)
-        elif late:
+        if late:
             self._overlap(sweep)
         else:
             for body in self._loops(sweep, "0"):
@@ -289,32 +294,6 @@ class Consumer(Partition):
             with self.under(f"for {name}_step in range({first}, {stop}):"):
                 self.open_step(sweep, f"{name}_step", padded)
                 yield body
-
-    def _stream(self, sweep: Sweep, totals: Mapping[Expr, Expr]) -> None:
-        """Each step's products queue behind the last step's, whose tiles are freed a step late."""
-        name, rings = sweep.axis.value, self._operand_rings(sweep.body, sweep.axis)
-        running = {var: f"{var.value}_running" for var in totals}
-        for var, dot in totals.items():
-            total = f"as_total({var.value}, {type_name(dot.value[1])})"
-            self.line(f"{running[var]} = hopper.warpgroup_mma_init({total})")
-        for ring in rings:
-            self.line(f"{ring.name}_before = 0")
-        with self.under(f"for {name}_step in range({name}_count):"):
-            self._acquire(rings)
-            for var, dot in totals.items():
-                arguments = f"{self._operands(dot)}, {running[var]}, is_async=True"
-                self.line(f"{running[var]} = hopper.warpgroup_mma({arguments})")
-            self.line(f"wait_for_all_but({len(totals)})")
-            for ring in rings:
-                self.line(f"release({ring.name}, {ring.name}_before, {name}_step > 0)")
-                self.line(f"{ring.name}_before = {ring.name}_slot")
-        done = {var: self._product_name() for var in totals}
-        waited = f"hopper.warpgroup_mma_wait(0, deps=[{', '.join(running.values())}])"
-        self.line(f"{', '.join(done.values())} = {waited}")
-        for ring in rings:
-            self.line(f"release({ring.name}, {ring.name}_before, {name}_count > 0)")
-        for var, product in done.items():
-            self.line(f"{var.value} = as_tile({product})")
 
     def _overlap(self, sweep: Sweep) -> None:
         outer = dict(self.values)

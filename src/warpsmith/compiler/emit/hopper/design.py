@@ -46,7 +46,7 @@ class Design:
         self.pipeline, self.groups = schedule.pipeline, schedule.pipeline.groups
         self.rows = kernel.dims(frozenset(kernel.grid))[0]
         self.blocks = gpu_blocks(kernel, schedule, sizes) | {self.rows: GROUP_ROWS}
-        self.operands = Operands(kernel, self.blocks, sizes, self.pipeline.hold, scratch)
+        self.operands = Operands(kernel, self.blocks, sizes, self.pipeline, scratch)
         self.units = Sweeps(self.operands).units(kernel.body, {})
         self.memory = Memory(self.units, self.operands, self.pipeline)
         self.memory.allot(schedule.stages, device.shared_bytes)

@@ -86,8 +86,8 @@ def acquire(ring: gl.tuple, turn: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: gl.tuple, slot: gl.tensor, wanted: gl.tensor = True) -> None:
-    mbarrier.arrive(ring[1].index(slot), pred=wanted)
+def release(ring: gl.tuple, slot: gl.tensor) -> None:
+    mbarrier.arrive(ring[1].index(slot))
 
 
 @gluon.jit
@@ -180,6 +180,19 @@ def compare(a: gl.tensor, TEST: gl.constexpr, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def as_row(vector: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, ROW, assert_trivial=True)
+
+
+@gluon.jit
+def just_above(x: gl.tensor) -> gl.tensor:
+    # The next float; but NaN for infinity, and minus infinity for NaN.
+    bits = (x + 0.0).to(gl.int32, bitcast=True)
+    above = (bits + gl.where(bits < 0, -1, 1)).to(gl.float32, bitcast=True)
+    return gl.where(x != x, float("-inf"), above)
+
+
+@gluon.jit
 def as_total(tile: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     shape: gl.constexpr = [16, tile.shape[1], 256 // DTYPE.primitive_bitwidth]
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], shape)
@@ -232,11 +245,6 @@ def start_adding(
     left: gl.tensor, right: gl.shared_memory_descriptor, total: gl.tensor
 ) -> gl.tensor:
     return hopper.warpgroup_mma(left, right, as_total(total, right.dtype), is_async=True)
-
-
-@gluon.jit
-def wait_for_all_but(COUNT: gl.constexpr) -> None:
-    hopper.warpgroup_mma_wait(COUNT, deps=[gl.zeros([64], gl.float32, ROW)])
 
 
 @gluon.jit

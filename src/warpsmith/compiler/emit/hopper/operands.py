@@ -1,27 +1,28 @@
 """Rewrites tile expressions for the tensor cores, which want a right operand in shared memory.
 
-It adds three kinds of node:
+It adds two kinds of node:
 
 | op     | args              | value          | meaning                                     |
 |--------|-------------------|----------------|---------------------------------------------|
 | shared | a load            | its wave       | an operand that stays in shared memory      |
 | held   | tile, rows, axis  | dtype, columns | a left operand in registers                 |
-| fused  | a, b, c           |                | `a * b + c`, rounded once                   |
 
 A product's wave is the number of products that it waits for, one after another.
 """
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.boxes import Box, box_of, paged_box
-from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.emit.hopper.shortcuts import shortcut
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, node, postorder
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
+from warpsmith.compiler.schedule.space import Pipeline
 from warpsmith.compiler.schedule.tiles import Kernel
 
 WIDEST = 256  # columns of one product
@@ -39,11 +40,11 @@ class Operands:
         kernel: Kernel,
         blocks: Mapping[Expr, int],
         sizes: Sizes,
-        hold: bool,
+        pipeline: Pipeline,
         scratch: Callable[[str], str],
     ) -> None:
         self.kernel, self.blocks, self.sizes = kernel, blocks, sizes
-        self.hold, self.scratch = hold, scratch
+        self.pipeline, self.scratch = pipeline, scratch
         self.rows = kernel.dims(frozenset(kernel.grid))[0]
         self.before: list[Fused] = []
         self.laid_out: dict[tuple[Expr, tuple[Expr, ...], torch.dtype], Expr] = {}
@@ -53,12 +54,12 @@ class Operands:
 
     def operand_box(self, operand: Expr) -> Box | None:
         dims = self.kernel.dims(operand.axes)
-        if self.rows in dims:
+        if self.rows in dims or self.pipeline.gather:
             return self.box(operand)
         return self.box(operand) or paged_box(operand, dims, self.blocks, self.sizes)
 
     def rewrite(self, exprs: Sequence[Expr]) -> list[Expr]:
-        exprs = build.rewrite(build.rewrite(exprs, self._rule), self._cheaper)
+        exprs = build.rewrite(build.rewrite(exprs, self._rule), functools.partial(shortcut, self.rows))
         for expr in postorder(exprs, lambda e: e.op != "shared"):
             dims = self.kernel.dims(expr.axes)
             if len(dims) == 2 and dims[0] is not self.rows and expr.op != "shared":
@@ -72,9 +73,6 @@ class Operands:
             if self._stands_alone(expr):  # such as the keys' norms
                 return self._lay_out(expr, self.kernel.dims(expr.axes), expr.dtype)
         return None
-
-    def _cheaper(self, expr: Expr) -> Expr | None:
-        return _fused_exponent(expr) or _row_against_column(expr, self.rows)
 
     def _product(self, dot: Expr) -> Expr:
         axis, left, right = dot.args
@@ -99,7 +97,7 @@ class Operands:
             if not self._is_ready(right, axis, dims[1], dtype):
                 raise Unsupported("an operand has more axes than the copy engine takes")
         stays = all(self.kernel.tiles[a].place != "loop" for a in left.axes)
-        if self._is_ready(left, axis, self.rows, dtype) and not (self.hold and stays):
+        if self._is_ready(left, axis, self.rows, dtype) and not (self.pipeline.hold and stays):
             left = node("shared", (left,), left.dtype, number)
         else:
             left = node("held", (left, self.rows, axis), left.dtype, (dtype, width))
@@ -140,42 +138,3 @@ def _untiled(expr: Expr) -> Expr | None:
     if expr.op == "across":
         return build.reduce(expr.value[0], *expr.args)
     return build.TRUE if expr.op == "inside" else None
-
-
-def _row_against_column(expr: Expr, rows: Expr) -> Expr | None:
-    """`i - j < c` becomes `i < j + c`, which leaves one instruction for each element."""
-    if expr.op not in ("lt", "le", "eq", "ne") or not all(map(index.is_index, expr.args)):
-        return None
-    sides: dict[bool, list[Expr]] = {True: [], False: []}
-    for part, step in index.linear(build.sub(*expr.args)).items():
-        sides[part is not None and rows in part.axes].append(build.mul(part or build.ONE, step))
-    left, right = build.total(sides[True]), build.sub(0, build.total(sides[False]))
-    if left.axes >= expr.axes or not left.axes:
-        return None
-    return node(expr.op, (left, right), torch.bool)
-
-
-def _fused_exponent(expr: Expr) -> Expr | None:
-    """`exp2((x - top) * c)` becomes `exp2(fma(x, c, -top * c))`, where `x` comes from a product.
-
-    Rounding `top * c` errs as much as the rounding of `x` did. For a huge `top` that could
-    overflow, so there `c` gives way to a power of two, which multiplies exactly.
-    """
-    if expr.op != "exp2" or expr.args[0].op != "mul":
-        return None
-    difference, scale = expr.args[0].args
-    if difference.op != "sub" or scale.op != "const" or not 2**-20 < scale.value < 2**20:
-        return None
-    x, top = difference.args
-    summed = any(e.op == "dot" or e.op == "var" and e.axes == x.axes for e in postorder([x]))
-    if not top.axes < x.axes or not summed:
-        return None
-    size = build.apply("abs", top)
-    exact = build.where(
-        build.apply("lt", size, 2.0**100),
-        build.const(2.0 ** math.ceil(math.log2(scale.value))),
-        1.0,
-    )
-    factor = build.where(build.apply("lt", size, 2**20 / scale.value), scale, exact)
-    shift = build.apply("neg", build.mul(top, factor))
-    return build.rebuild(expr, [node("fused", (x, factor, shift), x.dtype)])

@@ -87,6 +87,8 @@ class Partition(TritonEmitter):
         if expr.op == "fused":
             args = [self._spread(self.value(arg), dims, expr.dtype) for arg in expr.args]
             return self.fresh(f"tl.fma({', '.join(args)})", dims)
+        if expr.op == "above":
+            return self.fresh(f"just_above({self.value(expr.args[0]).text})", dims)
         tests = expr.op in ("lt", "le", "eq", "ne") and len(dims) == 2
         if tests and all(map(self._has_32_bits, expr.args)):
             a, b = (self.align(self.value(arg), dims) for arg in expr.args)

@@ -86,19 +86,6 @@ def _only_assignment(body: Sequence[Unit]) -> Mapping[Expr, Expr]:
     return body[0].values if len(body) == 1 and isinstance(body[0], Assign) else {}
 
 
-def streamed(sweep: Sweep) -> dict[Expr, Expr]:
-    """Each total's product, if the sweep does nothing but add products of fetched tiles."""
-    found = {}
-    for var, value in _only_assignment(sweep.body).items():
-        parts = accumulation(value)
-        if parts is None or parts[0] is not var or parts[1].args[1].op != "shared":
-            return {}
-        if not all(sweep.axis in operand.axes for operand in parts[1].args[1:]):
-            return {}
-        found[var] = parts[1]
-    return found if sweep.sorting is None else {}
-
-
 def trailing(axis: Expr, body: Sequence[Unit]) -> dict[Expr, tuple[Expr, Expr]]:
     """The totals whose product can run a tile late, each as `carried` and that product.
 
