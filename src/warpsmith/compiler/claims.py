@@ -121,7 +121,10 @@ class Claims:
         nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
         if saved := max(_unstored_matrices(definitions, inside, traits), default=0):
             # The vendor's kernel would need gathered or widened copies.
-            plain = not any(traits[t].gathered or traits[t].quantised for t in inside)
+            operands = [x.value for d in definitions if traits[d.tensor].product for x in d.loads]
+            plain = not any(
+                t in inside and (traits[t].gathered or traits[t].quantised) for t in operands
+            )
             if not self.everything and plain and any(map(self._vendor_attention, nodes)):
                 return False, "the vendor's own fused kernel is as fast"
             shape = (
