@@ -14,11 +14,30 @@ from warpsmith.compiler import generate, planning
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.schedule import summaries
 from warpsmith.compiler.schedule.space import Candidates
+from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.programs import workloads as w
 
 BF16, F16 = torch.bfloat16, torch.float16
 LABELS = itertools.count()
+
 FEW = dataclasses.replace(planning.CATALOGUE["h100"], processors=2)  # so that items take turns
+
+
+def with_pipeline(**changes):
+    """Picks the first schedule, with other values for its own fields, its shape's or pipeline's."""
+
+    def changed(record):
+        names = {field.name for field in dataclasses.fields(record)}
+        own = {name: value for name, value in changes.items() if name in names}
+        if isinstance(record, Shape):
+            own.pop("stages", None)
+        return dataclasses.replace(record, **own)
+
+    def choose(found):
+        parts = {"shape": changed(found[0].shape), "pipeline": changed(found[0].pipeline)}
+        return dataclasses.replace(changed(found[0]), **parts)
+
+    return choose
 
 
 def piped(function, inputs, choose=lambda found: found[0], dynamic=False):
@@ -137,7 +156,7 @@ PROGRAMS = {
     "decode": (w.decode_gqa, lambda d: heads(d, 1, 2100, count=8, shared=8)),
     "gated": (
         w.gated_pair_bias,
-        lambda d: [*heads(d, 136, 136, 32), *matrices(d, (2, 136, 136), (1, 2, 136, 32))],
+        lambda d: matrices(d, *[(3, 1, 136, 32)] * 3, (1, 136, 136), (3, 1, 136, 32)),
     ),
     "odd_bias": (biased, lambda d: [*heads(d, 75, 141), *matrices(d, (75, 141))]),
     "turned_bias": (biased, lambda d: [*heads(d, 72, 141), matrices(d, (141, 72))[0].T]),
@@ -145,7 +164,7 @@ PROGRAMS = {
     "mask": (masked, lambda d: [*heads(d, 100, 272), _mask(d, 100, 272)]),
     "rotated": (rotated, lambda d: [*heads(d), *matrices(d, (150, 64))]),
     "tokens_first": (tokens_first, lambda d: heads(d, 2, 2, count=150)),
-    "latent": (latent, lambda d: heads(d)[:2]),
+    "latent": (latent, lambda d: heads(d, 70, 200, count=1)[:2]),
     "two_values": (two_values, heads),
     "statistics": (with_statistics, heads),
     "loss": (

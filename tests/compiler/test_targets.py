@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import operand_programs as operands
 import pytest
 import torch
 import triton
@@ -27,12 +28,21 @@ def binaries(monkeypatch):
 
 
 def listed(name, target):
-    function, make = WORKLOADS[name]
-    inputs = [torch.empty(x.shape, dtype=x.dtype) for x in make("meta")]
+    """The emitters of a program's kernels, at full size."""
+    if name in WORKLOADS:
+        function, inputs = WORKLOADS[name][0], WORKLOADS[name][1]("meta")
+    elif name.startswith("head_"):
+        function = WORKLOADS["causal"][0]
+        inputs = [torch.empty(1, 8, 8192, int(name[5:]), dtype=torch.bfloat16, device="meta")] * 3
+    else:
+        function, make = operands.PROGRAMS[name]
+        inputs = make(operands.Case("meta", length=4096, width=128, page=64))
+    inputs = [torch.empty(x.shape, dtype=x.dtype) for x in inputs]
     kernels = [
         k for listing in list_model(function, inputs, named(target)) for k in listing.kernels
     ]
-    assert {(kernel.emitter, kernel.fallback) for kernel in kernels} == {("triton", None)}
+    assert not any(kernel.fallback for kernel in kernels)
+    return {kernel.emitter for kernel in kernels}
 
 
 def spilled_bytes(binary, folder):
@@ -49,8 +59,6 @@ def spilled_bytes(binary, folder):
 @pytest.mark.parametrize(
     ("name", "target", "instructions"),
     [
-        ("softcap_gqa", "h100", ["wgmma", "cp.async.bulk.tensor", "tanh.approx"]),
-        ("linear_cross_entropy", "h100", ["wgmma", "cp.async.bulk.tensor"]),
         ("decode_gqa", "h100", ["mma.sync"]),
         ("residual_rmsnorm", "h100", ["ld.global.v4"]),
         ("causal", "a100", ["mma.sync", "cp.async"]),
@@ -58,12 +66,29 @@ def spilled_bytes(binary, folder):
     ],
 )
 def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, binaries, tmp_path):
-    listed(name, target)
+    assert listed(name, target) == {"triton"}
     code = "".join(binary.asm["ptx"] for binary in binaries)
     assert [instruction for instruction in instructions if instruction not in code] == []
     # A few words on the stack are loop bounds; a spilled tile takes hundreds of bytes.
     assert max(spilled_bytes(binary, tmp_path) for binary in binaries) <= 32
     assert max(binary.metadata.shared for binary in binaries) <= named(target).shared_bytes
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention", "softcap_gqa", "head_64", "head_256", "linear_cross_entropy",
+        "nearest_centroid", "swiglu", "paged_prefill", "fp8_attention",
+    ],
+)  # fmt: skip
+def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path):
+    assert "hopper" in listed(name, "h100")
+    (binary,) = (binary for binary in binaries if "setmaxnreg" in binary.asm["ptx"])
+    assert spilled_bytes(binary, tmp_path) == 0
+    code = subprocess.check_output([CUOBJDUMP, "-sass", tmp_path / "kernel.cubin"], text=True)
+    assert "UTMALDG" in code
+    # Where ptxas gives up on a pipeline, it waits after each instruction of a product.
+    assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall("[HQ]GMMA", code)) / 2
 
 
 @pytest.mark.parametrize("target", ["t4", "b200", "rtx5090", "mi250"])

@@ -6,12 +6,12 @@ from compiler.agreement import EMITTERS, compiled, fallbacks
 from spellings import SPELLINGS
 
 import warpsmith
-from warpsmith.bench.suite import GPU_ROWS
+from warpsmith.bench.suite import GROUPS
 from warpsmith.compiler import generate
 from warpsmith.measure.memory import peak_bytes
 from warpsmith.programs.workloads import WORKLOADS
 
-FORWARD = [name for name in GPU_ROWS if name in WORKLOADS]
+FORWARD = [name for name in GROUPS["forward"] if name in WORKLOADS]
 LENGTH = 2500
 
 

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import re
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -224,7 +224,9 @@ class TritonEmitter(Emitter):
             return f"tl.{kind}({tile}.to(tl.int32), {dim}) != 0"
         if not expr.dtype.is_floating_point:
             return f"tl.{kind}({tile}, {dim}).to({type_name(expr.dtype)})"
-        return f"tl.sum({tile}, {dim})" if kind == "sum" else f"tl.reduce({tile}, {dim}, {kind}imum)"
+        return (
+            f"tl.sum({tile}, {dim})" if kind == "sum" else f"tl.reduce({tile}, {dim}, {kind}imum)"
+        )
 
     def dot(self, expr: Expr, left: Value, right: Value) -> Value:
         axis, precision = expr.args[0], expr.value[1]

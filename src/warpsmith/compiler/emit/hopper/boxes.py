@@ -43,6 +43,13 @@ class Box:
         """How many pages, or parts of one, make a tile."""
         return self.tile[0] // self.shape[-2]
 
+    def half(self) -> "Box":
+        """For moving a tile's left half and then its right, if it has two strips or more."""
+        if self.tile[1] * self.window.tensor.dtype.itemsize <= STRIP_BYTES:
+            return self
+        shape = (*self.shape[:-1], self.shape[-1] // 2)
+        return dataclasses.replace(self, shape=shape, tile=shape[-2:])
+
     @property
     def bytes(self) -> int:
         return math.prod(self.tile) * self.window.tensor.dtype.itemsize

@@ -20,7 +20,7 @@ from warpsmith.compiler.emit.hopper.sweeps import (
 from warpsmith.compiler.emit.source import Value
 from warpsmith.compiler.emit.triton_ops import narrowed, type_name
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
-from warpsmith.compiler.schedule.tiles import Assign, Store
+from warpsmith.compiler.schedule.tiles import Assign
 
 
 class Consumer(Partition):
@@ -61,9 +61,10 @@ class Consumer(Partition):
         """Scalars that are the same for all items."""
         exprs = exprs_in(self.design.units)
         for expr in postorder(exprs, lambda e: e.op != "shared"):
-            if expr.reads and not expr.axes and not find([expr], "var", "dot"):
-                if all(self.kernel.tiles[a].place == "whole" for a in find([expr], "axis")):
-                    self.value(expr)
+            if expr.axes or not expr.reads or find([expr], "var", "dot"):
+                continue
+            if all(self.kernel.tiles[axis].place == "whole" for axis in find([expr], "axis")):
+                self.value(expr)
 
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
@@ -136,11 +137,13 @@ class Consumer(Partition):
         return self.fresh(f"{name}.to({type_name(expr.dtype)})", dims)
 
     def across(self, expr: Expr, term: Value) -> Value:
-        """Along a row, first over runs of 16 columns: a thread has eight chains of work, not two."""
+        """Along a row, first over runs of 16 columns: eight chains of work a thread, not two."""
         axis, dims = expr.args[0], (self.rows, expr.args[0])
         if term.dims != dims or self.design.blocks[axis] < 64 or expr.dtype.itemsize != 4:
             return super().across(expr, term)
-        runs = self._reduced(expr, f"{term.text}.reshape([64, {self.design.blocks[axis] // 16}, 16])", 1)
+        runs = self._reduced(
+            expr, f"{term.text}.reshape([64, {self.design.blocks[axis] // 16}, 16])", 1
+        )
         return self.fresh(f"as_row({self._reduced(expr, self.fresh(runs).text, 1)})", (self.rows,))
 
     def store(self, target: Expr, value: Value) -> None:
@@ -149,12 +152,17 @@ class Consumer(Partition):
             return super().store(target, value)
         dims, dtype = self.kernel.dims(target.axes), target.value.dtype
         tile = narrowed(self._spread(value, dims, target.dtype), dtype)
-        memory = f"{buffer.name}.index(GROUP)"
-        tile += ".to(tl.uint8)" * (dtype == torch.bool)
-        self.line(f"stage({memory}{'.permute((1, 0))' * (buffer.box.dims != dims)}, {tile})")
-        starts = ", ".join(map(self.start_of, buffer.box.window.axes))
-        source = self.described(buffer.box)
-        self.line(f"tma.async_copy_shared_to_global({source}, [{starts}], {memory})")
+        tiles = [self.fresh(tile + ".to(tl.uint8)" * (dtype == torch.bool)).text]
+        box, memory = buffer.box, f"{buffer.name}.index(GROUP)"
+        if box.tile[1] < self.design.blocks[box.dims[1]]:
+            self.line(f"{buffer.name}_left, {buffer.name}_right = halves({tiles[0]})")
+            tiles = [f"{buffer.name}_left", f"{buffer.name}_right"]
+        for n, part in enumerate(tiles):
+            self.line(f"stage({memory}{'.permute((1, 0))' * (box.dims != dims)}, {part})")
+            starts = ", ".join(map(self.start_of, box.window.axes)) + f" + {box.tile[1]}" * n
+            self.line(
+                f"tma.async_copy_shared_to_global({self.described(box)}, [{starts}], {memory})"
+            )
 
     # Products
 

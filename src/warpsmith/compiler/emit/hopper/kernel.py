@@ -13,7 +13,7 @@ from warpsmith.compiler.emit.source import Source, comment
 from warpsmith.compiler.emit.triton_emitter import IMPORTS
 from warpsmith.compiler.emit.triton_ops import helpers_for
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Tensor, find
+from warpsmith.compiler.ir.nodes import Tensor
 
 GLUON_IMPORTS = """from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 TILE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 16, 16]))
 ROW = gl.constexpr(gl.SliceLayout(1, TILE))
 COLUMN = gl.constexpr(gl.SliceLayout(0, TILE))
+THREAD_BITS = gl.constexpr(6)  # of a column's number, those that say which thread holds it
 # A vector that belongs to no tile: every warp of a group holds all of it.
 APART = gl.constexpr(gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])))
 WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
@@ -216,7 +217,7 @@ def paired(halves: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def unpaired(pairs: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    if DTYPE == gl.float16:
+    if gl.float16 == DTYPE:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.float16, True, 2)
     else:
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,f,f", [pairs], gl.bfloat16, True, 2)
@@ -268,6 +269,12 @@ def take_turn(GROUP: gl.constexpr) -> None:
 @gluon.jit
 def give_turn(GROUP: gl.constexpr) -> None:
     gl.inline_asm_elementwise("bar.arrive $1, $2;", "=r,r,r", [8 + GROUP, 256], gl.int32, False, 1)
+
+
+@gluon.jit
+def halves(tile: gl.tensor) -> gl.tuple:
+    left, right = gl.split(tile.reshape([64, 2, tile.shape[1] // 2]).permute((0, 2, 1)))
+    return as_tile(left), as_tile(right)
 
 
 @gluon.jit

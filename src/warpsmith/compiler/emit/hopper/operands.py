@@ -59,7 +59,10 @@ class Operands:
         return self.box(operand) or paged_box(operand, dims, self.blocks, self.sizes)
 
     def rewrite(self, exprs: Sequence[Expr]) -> list[Expr]:
-        exprs = build.rewrite(build.rewrite(exprs, self._rule), functools.partial(shortcut, self.rows))
+        exprs = build.rewrite(
+            build.rewrite(exprs, self._rule),
+            functools.partial(shortcut, self.rows, self.kernel, self.sizes),
+        )
         for expr in postorder(exprs, lambda e: e.op != "shared"):
             dims = self.kernel.dims(expr.axes)
             if len(dims) == 2 and dims[0] is not self.rows and expr.op != "shared":
@@ -69,9 +72,9 @@ class Operands:
     def _rule(self, expr: Expr) -> Expr | None:
         if expr.op == "dot":
             return self._product(expr)
-        if expr.op == "across" and len(self.kernel.dims(expr.args[1].axes)) == 2:
-            if self._stands_alone(expr):  # such as the keys' norms
-                return self._lay_out(expr, self.kernel.dims(expr.axes), expr.dtype)
+        of_tile = expr.op == "across" and len(self.kernel.dims(expr.args[1].axes)) == 2
+        if of_tile and self._stands_alone(expr):  # such as the keys' norms
+            return self._lay_out(expr, self.kernel.dims(expr.axes), expr.dtype)
         return None
 
     def _product(self, dot: Expr) -> Expr:
@@ -90,7 +93,7 @@ class Operands:
         if not self._is_ready(right, axis, dims[1], dtype):
             if not self._stands_alone(right):
                 raise Unsupported("both operands of a product depend on the block's rows")
-            order = (dims[1], axis)
+            order: tuple[Expr, ...] = (dims[1], axis)
             if dtype.itemsize > 1:  # the copy is quickest in the order that tiles are read in
                 order = self.kernel.dims(frozenset(order))
             right = self._lay_out(right, order, dtype)
@@ -136,5 +139,5 @@ class Operands:
 
 def _untiled(expr: Expr) -> Expr | None:
     if expr.op == "across":
-        return build.reduce(expr.value[0], *expr.args)
+        return build.reduce(expr.value[0], expr.args[0], expr.args[1])
     return build.TRUE if expr.op == "inside" else None

@@ -87,6 +87,10 @@ class Partition(TritonEmitter):
         if expr.op == "fused":
             args = [self._spread(self.value(arg), dims, expr.dtype) for arg in expr.args]
             return self.fresh(f"tl.fma({', '.join(args)})", dims)
+        if expr.op in ("start", "lane"):
+            lanes = f"gl.arange(0, {self.block(dims[0])}, COLUMN)"
+            start = f"{self.start_of(dims[0])} + ({lanes} & THREAD_BITS)"
+            return self.fresh(start if expr.op == "start" else f"{lanes} & ~THREAD_BITS", dims)
         if expr.op == "above":
             return self.fresh(f"just_above({self.value(expr.args[0]).text})", dims)
         tests = expr.op in ("lt", "le", "eq", "ne") and len(dims) == 2
@@ -138,7 +142,7 @@ class Partition(TritonEmitter):
         height = 2 * GROUP
         self.line(f"tall, wide = {self._count(self.rows)}, {self._count(cols)}")
         self.line(f"first_row = item % (tall * wide) // ({height} * wide) * {height}")
-        self.line(f"rank = item % (tall * wide) - first_row * wide")
+        self.line("rank = item % (tall * wide) - first_row * wide")
         self.line(f"height = tl.minimum(tall - first_row, {height})")
         self.place_rows("(first_row + rank % height)")
         self._open(cols, "(rank // height)", True)

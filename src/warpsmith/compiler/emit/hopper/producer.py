@@ -7,7 +7,6 @@ from warpsmith.compiler.emit.hopper.operands import wave
 from warpsmith.compiler.emit.hopper.partition import Partition
 from warpsmith.compiler.emit.hopper.rings import Buffer, Ring
 from warpsmith.compiler.emit.hopper.sweeps import Sweep, Unit
-from warpsmith.compiler.emit.source import Value
 from warpsmith.compiler.ir.nodes import Expr
 from warpsmith.compiler.schedule.tiling import power_of_two
 
@@ -47,7 +46,7 @@ class Producer(Partition):
         return self.text()
 
     def _choose_items(self) -> None:
-        """Items differ in weight, so each block takes the next that is left, and tells its groups."""
+        """Items differ in weight, so a block takes the next that is left, and tells its groups."""
         words = [name for sweep in self.design.skipping for name in self.order_names(sweep)]
         self.line("mail_turn = 0")
         self.line("item = gl.program_id(0)")
@@ -124,7 +123,9 @@ class Producer(Partition):
         """Where a ring's tiles lie, along all but its own loop."""
         axes = [axis for buffer in ring.buffers.values() for axis in buffer.box.window.axes]
         tiles = self.kernel.tiles
-        moving = (a for a in axes if a is not ring.level and a in tiles and tiles[a].place != "whole")
+        moving = (
+            a for a in axes if a is not ring.level and a in tiles and tiles[a].place != "whole"
+        )
         return [self.start_of(axis) for axis in moving]
 
     def _compare_place(self, ring: Ring) -> None:
@@ -162,7 +163,7 @@ class Producer(Partition):
 
     def _copy_pages(self, buffer: Buffer, pages: Pages) -> None:
         box = buffer.box
-        height, width = box.shape[-2:]
+        height = box.shape[-2]
         with self.under(f"for part in range({box.parts}):"):
             self.line(f"position = {self.start_of(pages.axis)} + part * {height}")
             last = f"{self.length(pages.axis)} - 1"

@@ -74,7 +74,7 @@ class Memory:
         return Buffer(name, box, self.groups if self.operands.rows in access.axes else 1)
 
     def _is_kept(self, feed: Expr, around: Sequence[Sweep]) -> bool:
-        """True for the rows' own tiles in a loop of known length, if they do not change with all."""
+        """True for the rows' own tiles in a loop of known length, if its next pass reads them."""
         if not self.keep or not around or self.operands.rows not in feed.axes:
             return False
         sweep, grid = around[-1], self.operands.kernel.grid
@@ -119,6 +119,8 @@ class Memory:
         for target in dict.fromkeys(u.target for u in flatten(self.units) if isinstance(u, Store)):
             if self.operands.rows in target.axes and self.operands.box(target):
                 buffer = self._buffer(f"result{len(self.staged)}", target)
+                if buffer.bytes > left and buffer.box.dims[0] is self.operands.rows:
+                    buffer.box = buffer.box.half()
                 if buffer.bytes <= left:
                     self.staged[target], left = buffer, left - buffer.bytes
         for ring in rings:

@@ -1,34 +1,50 @@
-"""Rewrites that leave fewer instructions for each element of a tile. They add two kinds of node.
+"""Rewrites that leave fewer instructions for each element of a tile. They add these nodes:
 
-| op     | args    | meaning                                        |
-|--------|---------|------------------------------------------------|
-| fused  | a, b, c | `a * b + c`, rounded once                      |
-| above  | x       | the next float: see `just_above` in the library |
+| op    | args    | meaning                                                    |
+|-------|---------|------------------------------------------------------------|
+| fused | a, b, c | `a * b + c`, rounded once                                  |
+| above | x       | the next float: see `just_above` in the library            |
+| start | axis    | of a column's position, the part that a thread's all share |
+| lane  | axis    | the rest, which is a constant for each of its registers    |
 """
 
 import math
 
 import torch
 
+from warpsmith.compiler.emit.index_width import LIMIT, magnitude
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, node, postorder
+from warpsmith.compiler.ir.nodes import INDEX, Expr, node, postorder
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.tiles import Kernel
 
 
-def shortcut(rows: Expr, expr: Expr) -> Expr | None:
-    return _fused_exponent(expr) or _row_against_column(expr, rows) or _one_test_for_ties(expr)
+def shortcut(rows: Expr, kernel: Kernel, sizes: Sizes, expr: Expr) -> Expr | None:
+    return (
+        _fused_exponent(expr)
+        or _one_test_for_ties(expr)
+        or _against_lanes(expr, rows, kernel, sizes)
+    )
 
 
-def _row_against_column(expr: Expr, rows: Expr) -> Expr | None:
-    """`i - j < c` becomes `i < j + c`, which leaves one instruction for each element."""
+def _against_lanes(expr: Expr, rows: Expr, kernel: Kernel, sizes: Sizes) -> Expr | None:
+    """`i - j < c` becomes `i - c - start(j) < lane(j)`, whose right side is a constant.
+
+    That leaves one instruction for each element, and no registers that hold positions.
+    """
     if expr.op not in ("lt", "le", "eq", "ne") or not all(map(index.is_index, expr.args)):
         return None
-    sides: dict[bool, list[Expr]] = {True: [], False: []}
-    for part, step in index.linear(build.sub(*expr.args)).items():
-        sides[part is not None and rows in part.axes].append(build.mul(part or build.ONE, step))
-    left, right = build.total(sides[True]), build.sub(0, build.total(sides[False]))
-    if left.axes >= expr.axes or not left.axes:
+    dims, parts = kernel.dims(expr.axes), index.linear(build.sub(*expr.args))
+    step = parts.pop(dims[-1], None) if len(dims) == 2 and dims[0] is rows else None
+    rest = build.total(build.mul(part or build.ONE, factor) for part, factor in parts.items())
+    if step is None or step.op != "const" or dims[1] in rest.axes:
         return None
-    return node(expr.op, (left, right), torch.bool)
+    bound = magnitude(node("add", (rest, build.mul(dims[1], step)), INDEX))
+    if bound is None or abs(step.value) > 2**10 or not sizes.holds(build.apply("lt", bound, LIMIT)):
+        return None
+    start, lane = (node(part, (dims[1],), torch.int32) for part in ("start", "lane"))
+    left = build.add(build.cast(rest, torch.int32), build.mul(start, step.value))
+    return build.apply(expr.op, left, build.mul(lane, -step.value))
 
 
 def _fused_exponent(expr: Expr) -> Expr | None:
@@ -43,7 +59,7 @@ def _fused_exponent(expr: Expr) -> Expr | None:
     if difference.op != "sub" or scale.op != "const" or not 2**-20 < scale.value < 2**20:
         return None
     x, top = difference.args
-    summed = any(e.op == "dot" or e.op == "var" and e.axes == x.axes for e in postorder([x]))
+    summed = any(e.op == "dot" or (e.op == "var" and e.axes == x.axes) for e in postorder([x]))
     if not top.axes < x.axes or not summed:
         return None
     size = build.apply("abs", top)

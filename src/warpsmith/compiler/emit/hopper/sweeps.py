@@ -76,9 +76,9 @@ def accumulation(value: Expr) -> tuple[Expr, Expr] | None:
         return None
     for carried, dot in (value.args, value.args[::-1]):
         # Products of 8-bit floats are summed with too few bits to take in a long total.
-        if dot.op == "dot" and dot.value[1].itemsize > 1 and carried.axes == dot.axes:
-            if all(wave(other) < wave(dot) for other in find([carried], "dot")):
-                return carried, dot
+        adds = dot.op == "dot" and dot.value[1].itemsize > 1 and carried.axes == dot.axes
+        if adds and all(wave(other) < wave(dot) for other in find([carried], "dot")):
+            return carried, dot
     return None
 
 

@@ -195,6 +195,7 @@ NAMES: dict[str, Any] = {
     "sqrt_rn": LIBDEVICE["sqrt"], "div_rn": through_torch(torch.div),
     "maximum": _extreme(np.maximum, np.fmax), "minimum": _extreme(np.minimum, np.fmin),
     "sum": _reduction(np.add), "max": _reduction(np.fmax), "min": _reduction(np.fmin),
+    "split": lambda a: (a._moved(a.data[..., 0]), a._moved(a.data[..., 1])),
     "reduce_or": _reduction(np.bitwise_or),
     "atomic_add": _atomic(np.add), "atomic_xchg": _atomic(lambda old, new: new),
     "atomic_max": _atomic(np.maximum), "atomic_min": _atomic(np.minimum),
