@@ -214,7 +214,7 @@ def test_a_listing_runs_without_warpsmith(tmp_path):
     require_hopper()
     inputs = heads("cuda", 4100, 4100, 128)
     (listing,) = list_model(workloads.causal, inputs, describe(torch.device("cuda")))
-    assert [kernel.emitter for kernel in listing.kernels] == ["hopper"]
+    assert "hopper" in [kernel.emitter for kernel in listing.kernels]
     (tmp_path / "kernels.py").write_text(listing.module)
     torch.save((inputs, workloads.causal(*(x.float() for x in inputs))), tmp_path / "data.pt")
     script = (

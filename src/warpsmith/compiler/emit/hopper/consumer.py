@@ -25,6 +25,7 @@ from warpsmith.compiler.schedule.tiles import Assign
 
 class Consumer(Partition):
     leaves = (*Partition.leaves, "shared")
+    step = ""  # the innermost loop's counter
 
     def layout(self, dims: Sequence[Expr]) -> str:
         if len(dims) == 2:
@@ -104,6 +105,13 @@ class Consumer(Partition):
         ring = self.memory.rings[feed]
         buffer = ring.buffers[feed]
         slot = f"{ring.name}_slot" + f" * {buffer.each} + GROUP" * (buffer.each > 1)
+        if (
+            self.step
+            and ring.level is None
+            and ring.wave is not None
+            and max(buffer.box.tile) > 128
+        ):
+            slot = f"unhoisted({slot}, {self.step}, redo)"
         return f"{buffer.name}.index({slot})" + ".permute((1, 0))" * (buffer.box.dims != (*dims,))
 
     # Values
@@ -301,7 +309,9 @@ class Consumer(Partition):
                 )
             with self.under(f"for {name}_step in range({first}, {stop}):"):
                 self.open_step(sweep, f"{name}_step", padded)
+                outer, self.step = self.step, f"{name}_step"
                 yield body
+                self.step = outer
 
     def _overlap(self, sweep: Sweep) -> None:
         outer = dict(self.values)

@@ -261,6 +261,12 @@ def keep_order(never_negative: gl.tensor) -> None:
 
 
 @gluon.jit
+def unhoisted(slot: gl.tensor, step: gl.tensor, zero_or_one: gl.tensor) -> gl.tensor:
+    # The slot. If ptxas saw that, it would spill to keep the address of each strip at hand.
+    return slot + (step & (zero_or_one >> 1))
+
+
+@gluon.jit
 def take_turn(GROUP: gl.constexpr) -> None:
     # Named barriers pass the tensor cores from group to group. Triton's own are numbered below 8.
     gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [8 + GROUP, 256], gl.int32, False, 1)
