@@ -92,6 +92,14 @@ def test_what_a_mask_hides_still_counts_where_it_does_in_eager(program, watch, h
         torch.testing.assert_close(run(*values).float(), eager, **close)
 
 
+def test_a_nan_that_no_row_sees_counts_as_in_eager(hopper):
+    """With more keys than queries, no total shows it."""
+    q, k, v = heads(hopper, 70, 300, count=1)
+    v[..., -1, 3] = math.nan
+    run, _ = piped(workloads.causal, (q, k, v), with_pipeline(fold=32))
+    assert torch.equal(run(q, k, v).isnan(), workloads.causal(q, k, v).isnan())
+
+
 @pytest.mark.parametrize(("name", "share"), [("window", 0.6), ("packed", 0.65)])
 def test_masked_tiles_cost_no_products(name, share, monkeypatch):
     counts = []

@@ -22,6 +22,7 @@ from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.operands import pages_of
 from warpsmith.compiler.schedule.spans import Span, solve
 from warpsmith.compiler.schedule.summaries import Summaries
+from warpsmith.compiler.schedule.witnesses import witness
 
 HIDDEN = -1000.0  # an added value below this is probably a mask; the proof does not rely on it
 
@@ -32,7 +33,7 @@ class Skipping:
     unmasked: dict[Expr, Expr]  # what is known inside the sure span
     proof: Expr  # true where the elements outside the span change nothing
     from_data: bool
-    watched: list[Tensor]  # the proof takes these to be finite
+    watched: list[Expr]  # the proof needs these states to end up finite in every block
 
 
 @dataclass
@@ -61,21 +62,22 @@ def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skip
             spans += _spans(mask.visible, fold.axis, summaries)
     span, from_data = functools.reduce(Span.__and__, spans), len(summaries.kernels) > earlier
     rows = frozenset().union(*(state.var.axes for state in fold.states))
-    watched: dict[Tensor, None] = {}
+    watched: list[Expr] = []
 
     @functools.cache
     def largest(load: Expr) -> Expr:
+        if watch and not any(mask.added for mask in masks):
+            total = witness(fold, load, [mask.visible for mask in masks], summaries.sizes)
+            if total is not None and all(_hides(fold, mask, load.value) for mask in masks):
+                watched.append(total)
+                return _greatest(load.value)
         if (pages := pages_of(load, fold.axis)) and pages.rows <= rows:
             return summaries.largest_outside(pages, span)
-        tensor = load.value
-        if watch and summaries.can_watch(tensor) and all(_hides(fold, m, tensor) for m in masks):
-            watched[tensor] = None
-            return _greatest(tensor)
-        return summaries.largest(tensor)
+        return summaries.largest(load.value)
 
     proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
-    return Skipping(span, unmasked, build.every(proofs), from_data, list(watched))
+    return Skipping(span, unmasked, build.every(proofs), from_data, watched)
 
 
 def reads_pages(fold: Fold) -> bool:

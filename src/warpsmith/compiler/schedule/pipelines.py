@@ -54,7 +54,7 @@ def pipeline_candidates(
     """`check` raises `Unsupported` for a schedule. If it refuses all, so does this."""
     base = lowered(Shape())
     assert base is not None
-    apart = _fitting(base, Shape(), lowered, sizes, device, check)
+    apart = _fitting(base, Shape(watch=True), lowered, sizes, device, check)
     both = lowered(Shape(band=GROUP_ROWS)) if two_way else None
     if both is not None and both.bands:
         with contextlib.suppress(Unsupported):
@@ -93,14 +93,12 @@ def _fitting(
         chosen.insert(1, dataclasses.replace(chosen[0], pipeline=pipeline))
     if not base.skips:
         return chosen
-    watcher = lowered(dataclasses.replace(shape, watch=True))
-    watching = [s.reshaped(watch=bool(watcher and watcher.watched)) for s in chosen]
     if not base.summarises:
-        return list(dict.fromkeys([*watching, chosen[0]]))
+        return chosen
     # Data that looks like a mask may hide nothing.
     shape = dataclasses.replace(shape, skip=False)
     whole = _fitting(lowered(shape) or base, shape, lowered, sizes, device, check)
-    return list(dict.fromkeys([*watching[:2], chosen[0], *whole]))
+    return list(dict.fromkeys([*chosen[:3], *whole]))
 
 
 def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:

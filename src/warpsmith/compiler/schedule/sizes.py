@@ -101,17 +101,6 @@ class Sizes:
         """Tensors that nobody laid out are row-major."""
         return self.strides[tensor] if tensor in self.strides else dense_strides(tensor.shape)
 
-    def dense_count(self, tensor: Tensor) -> Expr | None:
-        """How many elements a tensor holds, if they fill a stretch of memory with no gap."""
-        steps = zip(self.strides_of(tensor), tensor.shape, strict=True)
-        extents = [(step, n) for step, n in steps if step is not build.ZERO and n is not build.ONE]
-        count = build.ONE
-        for step, extent in sorted(extents, key=lambda pair: self(pair[0])):
-            if step is not count:
-                return None
-            count = build.mul(count, extent)
-        return count
-
     def address(self, load: Expr) -> Expr:
         """The offset in elements. Indices read from data are left out."""
         pairs = zip(load.args, self.strides_of(load.value), strict=True)

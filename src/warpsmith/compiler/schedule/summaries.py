@@ -8,7 +8,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, Tensor
+from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.operands import Pages
@@ -67,15 +67,6 @@ class Summaries:
         scaled = {name: build.mul(end, runs.size) for name, end in ends.items()}
         rows = _ordered(visible.axes - {axis})
         return Span(*(build.cast(end, INDEX) for end in self._store(rows, scaled)))
-
-    def can_watch(self, tensor: Tensor) -> bool:
-        """True for 16-bit floats that fill a stretch of memory, in whole runs of 16 bytes."""
-        if tensor.dtype not in HALVES or tensor in self.sizes.unaligned:
-            return False
-        count = self.sizes.dense_count(tensor)
-        return count is not None and self.sizes.holds(
-            build.apply("eq", build.apply("mod", count, 8), 0)
-        )
 
     def largest(self, tensor: Tensor) -> Expr:
         """The largest magnitude in a tensor; NaN if it holds one."""

@@ -113,7 +113,7 @@ class Kernel:
     features: list[str] = field(default_factory=list)
     skips: bool = False  # it leaves out masked tiles
     summarises: bool = False  # it needs a summary of a mask for that
-    watched: list[Tensor] = field(default_factory=list)  # its proofs take these to be finite
+    watched: list[Expr] = field(default_factory=list)  # its proofs take these states to be finite
     bands: Bands | None = None  # it stores partial results for each block of rows
     # When the cache should give up what a load or a store's target has touched.
     evictions: dict[Expr, Literal["first", "last"]] = field(default_factory=dict)

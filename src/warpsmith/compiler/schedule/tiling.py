@@ -24,7 +24,7 @@ class Shape:
     whole: int = 2**14  # rows up to this length are held in registers
     splits: int = 1  # how many blocks share the main fold
     skip: bool = True
-    watch: bool = False  # the kernel itself checks that what it skips is finite
+    watch: bool = False  # a proof may rest on all blocks' totals: see `witnesses`
     band: int = 0  # rows a block, if the kernel is to fold `Fused.columns` too
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end

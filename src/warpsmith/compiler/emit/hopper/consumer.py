@@ -273,8 +273,11 @@ class Consumer(Partition):
         proof = self._spread(self.value(check.proof), dims, torch.bool)
         every = f"{self.integer(sorting.stop)} - {self.integer(sorting.start)}"
         skipped = f"({check.sweep.axis.value}_count < {every})"
-        failed = self.fresh(f"~{proof} & {self.rows.value}_inside & {skipped}", dims)
-        self.line(f"ask_redo(control, FINISHED + gl.num_programs(0) + item, {failed.text})")
+        matters, at = skipped, "FINISHED + gl.num_programs(0) + item"
+        if check.for_all:
+            matters, at = "(redo == 0)", "REDO_ALL"
+        failed = self.fresh(f"~{proof} & {self.rows.value}_inside & {matters}", dims)
+        self.line(f"ask_redo(control, {at}, {failed.text})")
 
     def _sweep(self, sweep: Sweep, opening: Sequence[Ring], closing: Sequence[Ring]) -> None:
         if not sweep.skips:

@@ -33,8 +33,6 @@ def emit_hopper(design: Design, name: str) -> Source:
     names |= {t: f"y{n}" for n, t in enumerate(kernel.written())}
     producer, consumer = Producer(design, source, names), Consumer(design, source, names)
     bodies = {"produce": producer.print(), "consume": consumer.print()}
-    if kernel.watched:
-        bodies["watch"] = "\n".join(_watching(design, producer))
     shared = dict(_shared_memory(design, producer))
     words = build.add(design.items if design.skipping else 0, build.const(design.device.processors))
     source.tensors["control"] = Tensor("control", (build.add(words, CONTROL_WORDS),), torch.int32)
@@ -61,15 +59,6 @@ def emit_hopper(design: Design, name: str) -> Source:
     parts = [*parts_of(f"{__package__}.library", code), *helpers_for(code)]
     source.text = "\n\n".join([IMPORTS + GLUON_IMPORTS, *parts, *functions])
     return source
-
-
-def _watching(design: Design, printer: Producer) -> Iterator[str]:
-    ahead = 2
-    for tensor in design.kernel.watched:
-        count = design.sizes.dense_count(tensor)
-        assert count is not None
-        runs = printer.scalar(build.apply("floordiv", count, 8))
-        yield f"    watch({printer.tensor(tensor)}, {runs}, control, redo, {ahead})"
 
 
 def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str]]:
@@ -103,8 +92,6 @@ def _start(
     ]
     calls.append((f"{name}_produce", uses["produce"], 1, few))
     calls.append(("watchdog", ["control", "patience", f"gl.constexpr({len(calls)})"], 1, few))
-    if "watch" in uses:
-        calls.append((f"{name}_watch", uses["watch"], 2, few))
     yield "gl.warp_specialize("
     yield "    ["
     yield from (f"        ({function}, ({', '.join(args)}))," for function, args, *_ in calls)

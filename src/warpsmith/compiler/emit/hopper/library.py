@@ -142,6 +142,8 @@ def post(
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
     for n in gl.static_range(len(words)):
         mail.index(slot * len(words) + n).store(gl.full([1], words[n], gl.int32, WARP))
+    # One lane arrives for all. The warp is in step, but the sanitizer sees only a real barrier.
+    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [12, 32], gl.int32, False, 1)
     mbarrier.arrive(ring[0].index(slot))
     return advance(ring, turn)
 
@@ -312,26 +314,6 @@ def ask_redo(control: gl.tensor, at: gl.tensor, failed: gl.tensor) -> None:
     nowhere = failed.to(gl.int32) * 0
     gl.store(control + REDO_SOME + nowhere, 1, mask=failed)
     gl.store(control + at + nowhere, 1, mask=failed)
-
-
-@gluon.jit
-def watch(
-    tensor: gl.tensor, runs: gl.tensor, control: gl.tensor, redo: gl.tensor, AHEAD: gl.constexpr
-) -> None:
-    # Reads this block's share of `runs` runs of eight halves, looking for one that is not finite.
-    layout: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [1, 2], [1, 0])
-    one: gl.constexpr = 0x10001 << tensor.dtype.element_ty.fp_mantissa_width
-    lanes = gl.arange(0, 256, gl.SliceLayout(0, layout))
-    offsets = gl.arange(0, AHEAD, gl.SliceLayout(1, layout))[:, None] * 256 + lanes[None, :]
-    words, count = tensor.to(gl.pointer_type(gl.uint32)), gl.where(redo == 0, runs, 0) * 4
-    seen = (lanes * 0).to(gl.uint32)
-    for part in range(gl.program_id(0), gl.cdiv(count, AHEAD * 256), gl.num_programs(0)):
-        start = gl.cast(part, gl.int64) * (AHEAD * 256)
-        inside = offsets < gl.minimum(count - start, AHEAD * 256).to(gl.int32) // 4 * 4
-        bits = gl.load(words + start + offsets, inside, 0, eviction_policy="evict_first")
-        # Adding one to an exponent of all ones carries into the sign.
-        seen |= gl.reduce_or((bits & 0x7FFF7FFF) + one, 0)
-    ask_redo(control, REDO_ALL, ((seen | seen >> 16) & 0x8000) != 0)
 
 
 @gluon.jit

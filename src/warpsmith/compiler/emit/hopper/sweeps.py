@@ -2,13 +2,14 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands, wave
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.ir.nodes import Expr, find, node, postorder
 from warpsmith.compiler.schedule.tiles import (
     PIECE,
     Assign,
@@ -44,10 +45,11 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Check:
-    """Asks for the item to be done again in full, if the sweep skipped what it should not have."""
+    """Asks for this item to be done again in full, or all, unless the condition holds in each row."""
 
     sweep: Sweep
     proof: Expr
+    for_all: bool = False
 
 
 Unit = Let | Assign | Store | Check | Sweep
@@ -130,7 +132,14 @@ class Sweeps:
                 units += [_invariants(sweep), sweep]
                 if sweep.sorting and sweep.sorting.proof:
                     units.append(Check(sweep, self._rewrite([sweep.sorting.proof], table)[0]))
+                    watched = (var for var in self.kernel.watched if var in assigned_in([sweep]))
+                    units += (Check(sweep, self._is_finite(var), True) for var in watched)
         return tuple(unit for unit in units if unit != Let(()))
+
+    def _is_finite(self, total: Expr) -> Expr:
+        for axis in self.kernel.dims(total.axes - {self.operands.rows}):
+            total = node("across", (axis, total), total.dtype, ("sum",))
+        return build.apply("lt", build.apply("abs", total), math.inf)
 
     def _rewrite(self, exprs: Sequence[Expr], table: Mapping[Expr, Expr]) -> list[Expr]:
         def unpadded(expr: Expr) -> Expr | None:

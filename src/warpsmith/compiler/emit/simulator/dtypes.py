@@ -23,10 +23,6 @@ class DType:
         return 1 if self is int1 else 8 * self.itemsize
 
     @property
-    def fp_mantissa_width(self) -> int:
-        return -int(np.log2(torch.finfo(self.native).eps))
-
-    @property
     def itemsize(self) -> int:
         return self.native.itemsize
 

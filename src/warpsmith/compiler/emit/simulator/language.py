@@ -196,7 +196,6 @@ NAMES: dict[str, Any] = {
     "maximum": _extreme(np.maximum, np.fmax), "minimum": _extreme(np.minimum, np.fmin),
     "sum": _reduction(np.add), "max": _reduction(np.fmax), "min": _reduction(np.fmin),
     "split": lambda a: (a._moved(a.data[..., 0]), a._moved(a.data[..., 1])),
-    "reduce_or": _reduction(np.bitwise_or),
     "atomic_add": _atomic(np.add), "atomic_xchg": _atomic(lambda old, new: new),
     "atomic_max": _atomic(np.maximum), "atomic_min": _atomic(np.minimum),
     "atomic_or": _atomic(np.bitwise_or), "atomic_and": _atomic(np.bitwise_and),
