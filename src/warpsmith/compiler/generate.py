@@ -174,7 +174,7 @@ class Generator:
         return _around(lowered, [*copies, self._hopper_step(design, schedule)], helper)
 
     def _hopper_step(self, design: Design, schedule: Schedule) -> Step:
-        kernel, options = design.kernel, {"num_warps": 4}
+        kernel, options = design.kernel, {"num_warps": 4, "maxnreg": design.registers.launch}
         source = _named(emit_hopper(design, _UNNAMED), kernel, "")
         step = HopperStep(
             kernel,

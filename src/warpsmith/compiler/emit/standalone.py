@@ -152,6 +152,7 @@ class _Launcher:
         for argument in (*(self._argument(name, step) for name in tensors), control, *scalars):
             yield f"            {argument},"
         yield "            redo,"
+        yield from (f"            {name}={value}," for name, value in step.options.items())
         yield "        )"
 
     def _launch(self, step: Step) -> str:

@@ -31,6 +31,7 @@ class Pipeline:
     hold: bool = False  # a left operand that stays put is kept in registers
     keep: bool = False  # tiles that the next pass of a loop reads again stay in shared memory
     gather: bool = False  # pages are copied side by side first, and not fetched one by one
+    residents: int = 1  # blocks on each processor, which share its registers and memory
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Shows that an operand is finite with no pass over it, from the totals that a fold makes anyway.
 
 A NaN or an infinity that enters a sum of products never leaves it. So if every position is visible
-to some row, and all rows' totals end up finite, then the operand is finite where it was skipped too.
+to some row, and all rows' totals end up finite, the operand is finite where it was skipped too.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """All that is decided about a Hopper kernel before any text is printed."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands
@@ -18,14 +19,30 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.space import Schedule, gpu_blocks
+from warpsmith.compiler.schedule.space import Pipeline, Schedule, gpu_blocks
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.measure.devices import Device
 
-# Registers for each thread of a consumer, and of the warps that serve them, by number of groups.
-REGISTERS = {1: (232, 40), 2: (232, 40), 3: (160, 32)}
+REGISTER_FILE = 2**16
+MOST_REGISTERS = 232  # for a thread, which leaves 40 for the warps that serve two groups
+RESERVED_BYTES = 1024  # of shared memory, for each block
 WORKING_REGISTERS = 24  # for addresses, counters and a fold's row-wise state
 CACHED_BYTES = 24 * 2**20  # how much the items that run together may read and keep in L2
+
+
+class Registers(NamedTuple):
+    """For each thread: as a block starts, and once its warps have traded them."""
+
+    launch: int
+    consumer: int
+    producer: int
+
+
+def _share_registers(pipeline: Pipeline) -> Registers:
+    groups = pipeline.groups
+    launch = min(REGISTER_FILE // (128 * (groups + 1) * pipeline.residents) // 8 * 8, 168)
+    consumer = min((launch * (groups + 1) - 24) // groups // 8 * 8, MOST_REGISTERS)
+    return Registers(launch, consumer, min(launch * (groups + 1) - consumer * groups, 40))
 
 
 class Design:
@@ -49,7 +66,10 @@ class Design:
         self.operands = Operands(kernel, self.blocks, sizes, self.pipeline, scratch)
         self.units = Sweeps(self.operands).units(kernel.body, {})
         self.memory = Memory(self.units, self.operands, self.pipeline)
-        self.memory.allot(schedule.stages, device.shared_bytes)
+        room = (device.shared_bytes + RESERVED_BYTES) // self.pipeline.residents - RESERVED_BYTES
+        self.memory.allot(schedule.stages, room)
+        self.registers = _share_registers(self.pipeline)
+        self.most_blocks = device.processors * self.pipeline.residents
         sweeps = [unit for unit in self.units if isinstance(unit, Sweep)]
         self.skipping = [sweep for sweep in sweeps if sweep.skips]
         self.alternates = self.pipeline.alternate and self.groups > 1
@@ -62,7 +82,10 @@ class Design:
         self.grid, self.workers = self._share_items(sweeps)
         if not sizes.holds(build.apply("lt", self.items, LIMIT)):
             raise Unsupported("its grid has more than 2**31 places")
-        if max(map(self._registers, sweeps), default=0) > REGISTERS[self.groups][0]:
+        # ptxas wants room for any one instruction in what a block starts with.
+        widest = max(self.blocks[axis] for axis in self.columns)
+        fits = widest // 2 + WORKING_REGISTERS + 2 <= self.registers.launch
+        if not fits or max(map(self._registers, sweeps), default=0) > self.registers.consumer:
             raise Unsupported("its tiles do not fit in registers")
 
     def _share_items(self, sweeps: Sequence[Sweep]) -> tuple[list[Expr], Expr]:
@@ -70,7 +93,7 @@ class Design:
 
         For tiles that are kept from item to item, a block's items differ along other axes only.
         """
-        grid, most = self.kernel.grid, build.const(self.device.processors)
+        grid, most = self.kernel.grid, build.const(self.most_blocks)
         kept = [(feed, ring) for feed, ring in self.memory.rings.items() if ring.kept]
         if self.pipeline.keep and not kept:
             raise Unsupported("no tile is read again")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from warpsmith.compiler.emit.hopper.consumer import Consumer
-from warpsmith.compiler.emit.hopper.design import REGISTERS, Design
+from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.hopper.producer import Producer
 from warpsmith.compiler.emit.libraries import parts_of
 from warpsmith.compiler.emit.source import Source, comment
@@ -34,7 +34,7 @@ def emit_hopper(design: Design, name: str) -> Source:
     producer, consumer = Producer(design, source, names), Consumer(design, source, names)
     bodies = {"produce": producer.print(), "consume": consumer.print()}
     shared = dict(_shared_memory(design, producer))
-    words = build.add(design.items if design.skipping else 0, build.const(design.device.processors))
+    words = build.add(design.items if design.skipping else 0, build.const(design.most_blocks))
     source.tensors["control"] = Tensor("control", (build.add(words, CONTROL_WORDS),), torch.int32)
     source.scalars |= {"items": design.items, "patience": design.patience(), "redo": build.ZERO}
     wide = producer.vectorised | consumer.vectorised
@@ -85,7 +85,7 @@ def _start(
     yield "gl.store(control + FINISHED + gl.program_id(0), 0)"
     yield from (f"{variable} = {text}" for variable, text in shared.items())
     yield "hopper.fence_async_shared()"
-    many, few = REGISTERS[design.groups]
+    _, many, few = design.registers
     calls = [
         (f"{name}_consume", [*uses["consume"], f"gl.constexpr({group})"], 4, many)
         for group in range(design.groups)

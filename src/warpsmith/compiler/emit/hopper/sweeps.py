@@ -45,7 +45,7 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Check:
-    """Asks for this item to be done again in full, or all, unless the condition holds in each row."""
+    """Asks for this item, or all, to be done again in full, unless `proof` holds in each row."""
 
     sweep: Sweep
     proof: Expr
