@@ -5,6 +5,7 @@ runs only if it was chosen before Triton was imported. The patches last for one 
 """
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -95,12 +96,11 @@ def _mended() -> Iterator[None]:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def call(function: JITFunction, *args: Any, **kwargs: Any) -> Any:
-        scope = interpreter._patch_lang(function.fn) if "core" in function.fn.__globals__ else None
-        try:
-            return _rewritten(function.fn)(*args, **kwargs)
-        finally:
-            if scope is not None:
-                scope.restore()
+        return _rewritten(function.fn)(*args, **kwargs)
+
+    # Its checks for overflow take a third of the time, and only a debug build reads them.
+    shared = interpreter.interpreter_builder
+    options = dataclasses.replace(shared.options, sanitize_overflow=False)
 
     with (
         mock.patch.object(builder, "cast_impl", cast_impl),
@@ -111,7 +111,13 @@ def _mended() -> Iterator[None]:
         mock.patch.object(reduce, "apply_impl", apply_impl),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor),
         mock.patch.object(JITFunction, "__call__", call),
+        mock.patch.object(shared, "options", options),
         triton.knobs.runtime.scope(),
     ):
         triton.knobs.runtime.interpret = True
-        yield
+        # A launch patches the names that the kernel uses, but not those that Triton's library does.
+        library = interpreter._patch_lang(tl.standard.cdiv.fn)
+        try:
+            yield
+        finally:
+            library.restore()
