@@ -1,5 +1,7 @@
 """What every test shares: a private cache, a fresh Dynamo, a fixed seed and the GPU marker."""
 
+import gc
+
 import pytest
 import torch
 
@@ -8,6 +10,11 @@ def pytest_configure(config):
     # Threads that wait for each other crawl when the other workers hold the cores.
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    # What the imports made lives to the end, and each full collection would walk it again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
