@@ -95,7 +95,7 @@ class Compiled:
         guards = self._guards
         if (
             guards is not None
-            and guards.cache_entry is not None  # cleared by a reset, or when a guarded object dies
+            and self._still_cached(guards)
             and eval_frame._stance.stance == "default"
             and guards.root.check({"function": function, "args": args, "kwargs": kwargs})
         ):
@@ -113,6 +113,13 @@ class Compiled:
     @property
     def direct(self) -> bool:
         return self._guards is not None
+
+    def _still_cached(self, guards: Any) -> bool:
+        """Dynamo drops an entry on a reset, or when a guarded object dies."""
+        if hasattr(guards, "cache_entry"):  # quicker, but later PyTorch keeps no such link
+            return guards.cache_entry is not None
+        entries = eval_frame._debug_get_cache_entry_list(self._entry.__code__)
+        return any(entry.guard_manager is guards for entry in entries)
 
     def _pin(self) -> None:
         """Let calls like the first skip Dynamo, if one graph covered it."""
