@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import itertools
 import math
 import re
@@ -101,12 +102,12 @@ class Generator:
 
         return lowered
 
-    def _triton_candidates(self, fused: Fused, may_split: bool) -> Candidates:
+    def triton_candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
         tiling = GpuTiling(fused, self.sizes, Shape())
         return gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
 
     def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
-        triton = self._triton_candidates(fused, may_split)
+        triton = self.triton_candidates(fused, may_split)
         hopper = self.pipelines(fused)[0] if may_split else []
         if not hopper:
             return triton
@@ -131,12 +132,16 @@ class Generator:
         if fused not in self.offers:
             lowered, check = self._lowerer(fused, True), functools.partial(self._design, fused)
             try:
+                if not self.interpreted:
+                    _require_gluon()
                 found = pipeline_candidates(
                     lowered, bool(fused.columns), self.sizes, self.device, check
                 )
                 self.offers[fused] = found, None
             except Unsupported as why:
                 self.offers[fused] = [], f"hopper: {why}"
+            except Exception as error:  # a fault in one emitter must not take the other with it
+                self.offers[fused] = [], f"hopper: {error!r}"
         return self.offers[fused]
 
     def _design(self, fused: Fused, schedule: Schedule) -> Design:
@@ -161,7 +166,9 @@ class Generator:
 
     def gpu_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
         def helper(part: Fused, role: str) -> list[Step]:
-            promising, last_resort = self.candidates(part, may_split=not role)
+            # A schedule for Triton must not fail for what only Gluon lacks.
+            offer = self.candidates if schedule.pipeline else self.triton_candidates
+            promising, last_resort = offer(part, may_split=not role)
             # A product's other side is tuned along with it, where the same schedule suits both.
             alike = not role and schedule in (*promising, last_resort)
             return self.gpu_steps(part, schedule if alike else promising[0], role)
@@ -215,6 +222,13 @@ class Generator:
                 source, step.blocks, self.sizes.unaligned, options, self.device, self.index
             )
         return step
+
+
+def _require_gluon() -> None:
+    try:
+        importlib.import_module("warpsmith.compiler.emit.hopper.runtime")
+    except (ImportError, AttributeError) as error:
+        raise Unsupported(f"this Triton lacks the Gluon of version 3.6 ({error})") from error
 
 
 def _around(

@@ -85,6 +85,8 @@ class Search:
     def _first(self, fused: Fused, key: str, candidates: Candidates | None = None) -> list[Step]:
         failure: Exception | None = None
         promising, last_resort = candidates or self.generator.candidates(fused)
+        if all(schedule.pipeline for schedule in promising):
+            promising = [*promising, *self.generator.triton_candidates(fused).promising]
         for schedule in (*promising, last_resort):
             try:
                 steps = self.generator.gpu_steps(fused, schedule)
@@ -100,8 +102,8 @@ class Search:
     def _try(self, fused: Fused, schedule: Schedule) -> list[Step] | None:
         try:
             return self.generator.gpu_steps(fused, schedule)
-        except Unsupported as why:
-            self._drop(fused, schedule, why)
+        except Exception as error:
+            self._drop(fused, schedule, error)
             return None
 
     def _compile(self, steps: Sequence[Step]) -> None:
