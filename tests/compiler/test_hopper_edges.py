@@ -4,13 +4,20 @@ import sys
 
 import pytest
 import torch
-from compiler.pipelined import FEW, heads
+from compiler.pipelined import FEW, assert_right, heads, matrices, piped, with_pipeline
 
 from warpsmith.compiler import generate
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.emit.triton_runtime import Binaries
 from warpsmith.compiler.listing import list_model
 from warpsmith.programs import workloads
+
+
+@pytest.fixture
+def hopper(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or H200")
+    return device
 
 
 def served_by(emitter, function, inputs):
@@ -43,3 +50,22 @@ def test_a_triton_without_gluon_serves_by_itself(monkeypatch):
     (listing,) = list_model(workloads.attention, inputs, FEW)
     (kernel,) = listing.kernels
     assert kernel.emitter == "triton" and "lacks the Gluon" in kernel.fallback
+
+
+def test_a_row_under_a_large_added_mask_keeps_its_weights(hopper):
+    def function(q, k, v, mask):
+        return ((q @ k.mT).float() * 0.25 + mask).softmax(-1).to(v.dtype) @ v
+
+    inputs = [*heads(hopper, 20, 140, 16, count=1), torch.full((140,), -1e6, device=hopper)]
+    assert_right(function, piped(function, inputs, with_pipeline(skip=False))[0], inputs)
+
+
+@pytest.mark.parametrize("fill", [-1e7, -1e9])
+def test_a_row_of_nothing_but_fill_has_equal_shares(fill, hopper):
+    def function(x, y, mask):
+        scores = (x @ y.T).float().masked_fill(mask, fill)
+        return (scores - scores.amax(-1, keepdim=True)).exp().sum(-1)
+
+    inputs = [*matrices(hopper, (20, 16), (300, 16)), torch.ones(300, device=hopper).bool()]
+    run, _ = piped(function, inputs, with_pipeline(skip=False))
+    assert run(*inputs).tolist() == [300] * 20

@@ -51,7 +51,8 @@ def _fused_exponent(expr: Expr) -> Expr | None:
     """`exp2((x - top) * c)` becomes `exp2(fma(x, c, -top * c))`, where `x` comes from a product.
 
     Rounding `top * c` errs as much as the rounding of `x` did. For a huge `top` that could
-    overflow, so there `c` gives way to a power of two, which multiplies exactly.
+    overflow, so there `c` gives way to a power of two, which multiplies exactly. From 2**27 on
+    that changes nothing, since the float under `top` has next to no weight either way.
     """
     if expr.op != "exp2" or expr.args[0].op != "mul":
         return None
@@ -68,9 +69,19 @@ def _fused_exponent(expr: Expr) -> Expr | None:
         build.const(2.0 ** math.ceil(math.log2(scale.value))),
         1.0,
     )
-    factor = build.where(build.apply("lt", size, 2**20 / scale.value), scale, exact)
+    # A mask's fill was not rounded, so a row that holds nothing else must be treated exactly.
+    limit = 2**20 if any(2**20 <= abs(fill) * scale.value <= 2**27 for fill in _fills(x)) else 2**27
+    factor = build.where(build.apply("lt", size, limit / scale.value), scale, exact)
     shift = build.apply("neg", build.mul(top, factor))
     return build.rebuild(expr, [node("fused", (x, factor, shift), x.dtype)])
+
+
+def _fills(x: Expr) -> list[float]:
+    """The constants that masks can turn `x` into."""
+    masks = (e for e in postorder([x], lambda e: e.op != "dot") if e.op == "where")
+    arms = ({mask: arm} for mask in masks for arm in mask.args[1:] if arm.op == "const")
+    filled = (build.replace([x], table)[0] for table in arms)
+    return [value.value for value in filled if value.op == "const"]
 
 
 def _one_test_for_ties(expr: Expr) -> Expr | None:
