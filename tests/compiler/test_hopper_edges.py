@@ -69,3 +69,12 @@ def test_a_row_of_nothing_but_fill_has_equal_shares(fill, hopper):
     inputs = [*matrices(hopper, (20, 16), (300, 16)), torch.ones(300, device=hopper).bool()]
     run, _ = piped(function, inputs, with_pipeline(skip=False))
     assert run(*inputs).tolist() == [300] * 20
+
+
+def test_an_operand_made_from_vectors_is_never_stored():
+    def function(x, y, v):
+        return (v.T @ (x - y[:, None]).cos().half()).tanh()
+
+    inputs = [torch.randn(260), torch.randn(270), torch.randn(270, 16).half() / 16]
+    kernel = served_by("hopper", function, inputs)
+    assert kernel.emitter == "triton" and "would have to be stored" in kernel.fallback

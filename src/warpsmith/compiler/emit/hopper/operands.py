@@ -26,6 +26,7 @@ from warpsmith.compiler.schedule.space import Pipeline
 from warpsmith.compiler.schedule.tiles import Kernel
 
 WIDEST = 256  # columns of one product
+LARGEST_COPY = 2  # times the elements of the kernel's own tensors
 
 
 def wave(dot: Expr) -> int:
@@ -128,6 +129,7 @@ class Operands:
         if (value, dims, dtype) not in self.laid_out:
             axes = (*(a for a in self.kernel.tiles if a in value.axes and a not in dims), *dims)
             shape = tuple(axis.extent for axis in axes)
+            self._check_memory(shape)
             tensor = Tensor(self.scratch("operand"), shape, dtype)
             if len(dims) == 2:
                 pitch = build.mul(build.opaque(build.ceil_div(shape[-1], 16)), 16)
@@ -135,6 +137,13 @@ class Operands:
             target = self.laid_out[value, dims, dtype] = build.load(tensor, axes)
             self.before.append(Fused(axes, (target,), (value,), self.kernel.sources))
         return self.laid_out[value, dims, dtype]
+
+    def _check_memory(self, shape: Sequence[Expr]) -> None:
+        """A matrix that the program makes from vectors must stay unstored."""
+        own = build.total(build.product(tensor.shape) for tensor in self.kernel.tensors())
+        allowed = build.mul(own, LARGEST_COPY)
+        if not self.sizes.holds(build.apply("le", build.product(shape), allowed)):
+            raise Unsupported("an operand would have to be stored, and dwarfs what it is made of")
 
 
 def _untiled(expr: Expr) -> Expr | None:
