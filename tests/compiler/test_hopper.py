@@ -10,9 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiler import pipelined
 from compiler import test_skipping as skipping
 from compiler.pipelined import PROGRAMS, assert_right, heads, matrices, piped, with_pipeline
 
+from warpsmith.compiler import generate
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.simulator import hopper as simulated
@@ -23,7 +25,7 @@ from warpsmith.programs import workloads
 
 # Each way of running a pipeline, on a program that it changes.
 VARIANTS = [
-    ("causal", {"hold": True, "alternate": False}),
+    ("causal", {"alternate": False}),
     ("causal", {"overlap": False, "groups": 1}),
     ("softcap", {"alternate": True}),
     ("head_256", {"overlap": False, "fold": 128, "stages": 1}),
@@ -32,6 +34,8 @@ VARIANTS = [
     ("gated", {"keep": True, "skip": False, "fold": 64, "stages": 2}),
     ("loss", {"keep": True, "stages": 2}),
     ("loss", {"alternate": True, "splits": 4}),
+    ("rotated", {"overlap": False, "fold": 64}),
+    ("turned_bias", {"residents": 2, "groups": 2, "fold": 64, "stages": 2, "overlap": False}),
     ("paged", {"gather": True}),
 ]
 
@@ -238,3 +242,54 @@ def test_a_listing_runs_without_warpsmith(tmp_path):
         "torch.testing.assert_close(kernels.run(*inputs).float(), expected, rtol=0.02, atol=0.02)"
     )
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.gpu
+def test_the_search_refuses_a_pipeline_that_disagrees(monkeypatch):
+    require_hopper()
+    emit = generate.emit_hopper
+
+    def miscompiled(design, name):
+        source = emit(design, name)
+        source.text = source.text.replace("tl.exp2(", "tl.abs(")
+        return source
+
+    monkeypatch.setattr(generate, "emit_hopper", miscompiled)
+    inputs, backend = heads("cuda", 4096, 4096, 128, count=16), Backend(Options(rest="aten"))
+    with torch.no_grad():
+        run = torch.compile(workloads.attention, backend=backend)
+        assert_right(workloads.attention, run, inputs)
+    assert "differed" in backend.regions[0].kernels()[0].fallback
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["biased", "rotated"])
+@pytest.mark.parametrize("width", [32, 64, 128, 256])
+def test_every_schedule_is_right_with_the_gpu_full(name, width):
+    """Races show only where blocks compete, and the assembler's faults only in some tiles."""
+    require_hopper()
+    function = getattr(pipelined, name)
+    extra = (1024, 1024) if name == "biased" else (1024, width)
+    inputs = [*heads("cuda", 1024, 1024, width, count=96), *matrices("cuda", extra)]
+    offered = []
+    piped(function, inputs, lambda found: offered.extend(found) or found[0])
+    for schedule in offered:
+        run, _ = piped(function, inputs, lambda found, chosen=schedule: chosen)
+        assert_right(function, run, inputs)
+        first = run(*inputs)
+        assert all(torch.equal(run(*inputs), first) for _ in range(20))
+        torch.compiler.reset()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "emitters"), [(512, []), (4096, ["hopper"])])
+def test_the_vendors_attention_is_replaced_only_at_length(length, emitters):
+    require_hopper()
+
+    def function(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    inputs, backend = heads("cuda", length, length, 128, count=16), Backend(Options(tune_seconds=0))
+    with torch.no_grad():
+        assert_right(function, torch.compile(function, backend=backend), inputs)
+    assert [k.emitter for region in backend.regions for k in region.kernels()] == emitters

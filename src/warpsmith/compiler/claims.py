@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from torch import fx
 
 from warpsmith.compiler.claim_pairs import join_pairs
-from warpsmith.compiler.frontend.fx_tools import example
+from warpsmith.compiler.frontend.fx_tools import example, hint
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor
 from warpsmith.compiler.ir.program import Definition, closure
 from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage, partition
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, traits_of
+from warpsmith.measure.devices import describe
 
+PIPELINED_LENGTH = 4096
 LONG_ENOUGH = (
     1024  # a size that can change is planned for at least this, unless products sum over it
 )
@@ -164,11 +166,16 @@ class Claims:
     def _vendor_attention(self, node: fx.Node) -> bool:
         unmasked = len(node.all_input_nodes) <= 3
         half = example(node).dtype.itemsize == 2
-        return (
-            "scaled_dot_product_attention" in self.graph.lowerings[node].operations
-            and unmasked
-            and half
-        )
+        attends = "scaled_dot_product_attention" in self.graph.lowerings[node].operations
+        return attends and unmasked and half and not _pipelines_win(node)
+
+
+def _pipelines_win(attention: fx.Node) -> bool:
+    """Long sequences on Hopper, at the head sizes where the generated kernel beats cuDNN's."""
+    operands = [example(node) for node in attention.all_input_nodes]
+    long = all(x.ndim > 2 and hint(x.shape[-2]) >= PIPELINED_LENGTH for x in operands)
+    usual = long and all(hint(x.shape[-1]) in (64, 128, 256) for x in operands)
+    return usual and describe(example(attention).device).capability == 90
 
 
 def _unstored_matrices(

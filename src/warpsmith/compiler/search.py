@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import time
@@ -24,6 +25,7 @@ from warpsmith.compiler.version import compiler_version
 from warpsmith.measure.timing import time_interleaved
 
 log = logging.getLogger(__name__)
+SAMPLE = 2**20  # elements of a result that are compared
 SMALL_BYTES = 2**20  # a kernel that touches less than this is bound by its launch
 
 
@@ -149,9 +151,26 @@ class Search:
         )
         for name, timing in times.items():
             log.info("%.4f ms: %s %s", timing.ms, key[:6], dataclasses.astuple(ready[int(name)]))
-        winner = ready[int(min(times, key=lambda name: times[name].ms))]
+        ranked = [ready[int(name)] for name in sorted(times, key=lambda name: times[name].ms)]
+        winner = self._first_to_agree(fused, {schedule: plans[schedule] for schedule in ranked})
         self.choices[key] = dataclasses.asdict(winner)
         return plans[winner]
+
+    def _first_to_agree(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> Schedule:
+        """Assemblers have miscompiled Hopper's products, so a pipeline must agree with Triton."""
+        known, sizes = self.tensors or {}, self.generator.sizes
+
+        @functools.cache
+        def results(schedule: Schedule) -> tuple[torch.Tensor, ...]:
+            run = Bound(plans[schedule], list(known), fused.written(), sizes, self._device())
+            return run(list(known.values()))
+
+        plain = next((schedule for schedule in plans if schedule.pipeline is None), None)
+        for schedule in plans:
+            if plain in (None, schedule) or all(map(_alike, results(schedule), results(plain))):
+                return schedule
+            self._drop(fused, schedule, "its results differed from the triton emitter's")
+        raise AssertionError("the reference is among the plans")
 
     def _compile_all(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> list[Schedule]:
         """The schedules that compile within the time allowed, in their order."""
@@ -177,6 +196,14 @@ class Search:
         if any(schedule.pipeline for schedule in ready):
             self.failures.pop(fused, None)
         return ready
+
+
+def _alike(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """A test for gross errors only: two orders of summing differ, and may break ties otherwise."""
+    got, wanted = (x.flatten()[:: x.numel() // SAMPLE | 1].float() for x in (got, wanted))
+    typical = wanted.nan_to_num(0, 0, 0).abs().mean().nan_to_num(0, 0).item()
+    close = torch.isclose(got, wanted, rtol=2**-4, atol=typical / 16, equal_nan=True)
+    return bool((~close).sum() <= close.numel() // 100)
 
 
 def _last_line(error: object) -> str:

@@ -25,18 +25,17 @@ _PLAIN = functools.partial(Pipeline, overlap=False, alternate=False)
 # (columns of a tile, stages, pipeline). What does not fit registers or shared memory drops out.
 Table = tuple[tuple[int, int, Pipeline], ...]
 _NARROW_FOLDS: Table = (
-    (128, 3, _FREE(3)), (128, 2, Pipeline(3)), (128, 2, _PLAIN(3, keep=True)),
-    (128, 2, _PLAIN(3)), (64, 4, Pipeline(3, hold=True)), (128, 2, Pipeline(2)),
-    (64, 3, Pipeline(2)), (32, 2, _PLAIN(2)),
+    (128, 3, _FREE(3)), (128, 2, _PLAIN(3, keep=True)), (128, 2, _PLAIN(3)), (128, 3, Pipeline(2)),
+    (64, 2, _PLAIN(2, residents=2)), (128, 2, Pipeline(2)), (64, 3, Pipeline(2)),
+    (32, 2, _PLAIN(2)),
 )  # fmt: skip
 _WIDE_FOLDS: Table = (
-    (128, 2, Pipeline(2)), (128, 2, _FREE(2)), (128, 2, Pipeline(2, hold=True)),
-    (64, 2, Pipeline(2)), (64, 2, _FREE(2)), (128, 1, Pipeline(2, overlap=False)),
-    (64, 2, _PLAIN(2)), (32, 2, _PLAIN(2)),
+    (128, 2, Pipeline(2)), (128, 2, _FREE(2)), (64, 2, Pipeline(2)), (64, 2, _FREE(2)),
+    (128, 1, Pipeline(2, overlap=False)), (64, 2, _PLAIN(2)), (32, 2, _PLAIN(2)),
 )  # fmt: skip
 _SINGLE_FOLDS: Table = (
-    (128, 4, _PLAIN(3)), (128, 4, _PLAIN(3, hold=True)), (256, 2, Pipeline(2, overlap=False)),
-    (128, 2, _PLAIN(2)), (64, 2, _PLAIN(2)),
+    (128, 4, _PLAIN(3)), (256, 2, Pipeline(2, overlap=False)), (128, 2, _PLAIN(2)),
+    (64, 2, _PLAIN(2)),
 )  # fmt: skip
 _DEEP_PRODUCTS: Table = (
     (256, 4, _PLAIN(2)), (256, 4, Pipeline(2, overlap=False)), (128, 4, _PLAIN(2)),

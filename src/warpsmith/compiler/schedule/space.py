@@ -28,7 +28,6 @@ class Pipeline:
     groups: int = 2
     overlap: bool = True  # a tile's second product runs beside the next tile's arithmetic
     alternate: bool = True  # the warpgroups take turns at the tensor cores
-    hold: bool = False  # a left operand that stays put is kept in registers
     keep: bool = False  # tiles that the next pass of a loop reads again stay in shared memory
     gather: bool = False  # pages are copied side by side first, and not fetched one by one
     residents: int = 1  # blocks on each processor, which share its registers and memory

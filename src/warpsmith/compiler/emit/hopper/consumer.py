@@ -119,6 +119,9 @@ class Consumer(Partition):
     def _compute(self, expr: Expr) -> Value:
         if expr.op != "held":
             return super()._compute(expr)
+        if name := self.memory.parked.get(expr):
+            self.line(f"park({name}.index(GROUP), {self._narrow(expr)})")
+            return Value(f"{name}.index(GROUP)", expr.args[1:])
         return self.fresh(f"as_operand({self._narrow(expr)}, {expr.value[1]})", expr.args[1:])
 
     def _narrow(self, held: Expr) -> str:
@@ -137,6 +140,7 @@ class Consumer(Partition):
         dims, name = self.kernel.dims(expr.axes), f"t{self.temporaries + 1}_raw"
         self._acquire([ring])
         self.line(f"{name} = {self._tile(expr, dims)}.load(TILE)")
+        self.line("hopper.fence_async_shared()")  # or the next copy can overtake the reading
         self._release([ring])
         if expr.dtype == torch.bool:
             return self.fresh(f"{name} != 0", dims)

@@ -160,7 +160,7 @@ class Design:
         in_place = {parts[1] for expr in exprs_in(sweep.body) if (parts := accumulation(expr))}
         scores = sum(size(e) for e in exprs if e.op == "dot" and e not in in_place)
         held = [
-            e for e in exprs if e.op == "held" and (self.late(sweep) or sweep.axis not in e.axes)
+            e for e in exprs if e.op == "held" and e not in self.memory.parked and self.late(sweep)
         ]
         return WORKING_REGISTERS + totals + scores + sum(map(size, held)) // 2
 

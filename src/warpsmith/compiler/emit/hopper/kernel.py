@@ -11,7 +11,7 @@ from warpsmith.compiler.emit.hopper.producer import Producer
 from warpsmith.compiler.emit.libraries import parts_of
 from warpsmith.compiler.emit.source import Source, comment
 from warpsmith.compiler.emit.triton_emitter import IMPORTS
-from warpsmith.compiler.emit.triton_ops import helpers_for
+from warpsmith.compiler.emit.triton_ops import helpers_for, type_name
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor
 
@@ -67,7 +67,10 @@ def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str
     for buffer, slots in (*buffers, *((buffer, 1) for buffer in memory.staged.values())):
         height, width = buffer.box.tile
         source = printer.described(buffer.box)
-        yield buffer.name, f"new_tiles({source}, {slots * buffer.each}, {height}, {width})"
+        yield buffer.name, f"new_tiles({source}.dtype, {slots * buffer.each}, {height}, {width})"
+    for held, name in memory.parked.items():
+        height, width = memory.tile_of(held)
+        yield name, f"new_tiles({type_name(held.value[0])}, {design.groups}, {height}, {width})"
     for ring in memory.all_rings():
         writers = 1 + sum(b.box.parts for b in ring.buffers.values() if b.box.pages)
         yield ring.name, f"new_ring({ring.slots}, {writers}, {design.groups})"

@@ -43,10 +43,10 @@ def new_ring(SLOTS: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr) 
 
 @gluon.jit
 def new_tiles(
-    source: gl.tensor, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], source.dtype)
-    return gl.allocate_shared_memory(source.dtype, [COUNT, HEIGHT, WIDTH], layout)
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], DTYPE)
+    return gl.allocate_shared_memory(DTYPE, [COUNT, HEIGHT, WIDTH], layout)
 
 
 @gluon.jit
@@ -286,13 +286,18 @@ def halves(tile: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def stage(buffer: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
-    # Makes a tile ready to be copied out, once the last copy has left the buffer.
-    tma.store_wait(0)
+def park(buffer: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
+    # Puts a tile where the tensor cores and the copy engine can read it.
     gl.thread_barrier()
     buffer.store(tile)
     hopper.fence_async_shared()
     gl.thread_barrier()
+
+
+@gluon.jit
+def stage(buffer: gl.shared_memory_descriptor, tile: gl.tensor) -> None:
+    tma.store_wait(0)  # for the last copy to leave the buffer
+    park(buffer, tile)
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ It adds two kinds of node:
 | op     | args              | value          | meaning                                     |
 |--------|-------------------|----------------|---------------------------------------------|
 | shared | a load            | its wave       | an operand that stays in shared memory      |
-| held   | tile, rows, axis  | dtype, columns | a left operand in registers                 |
+| held   | tile, rows, axis  | dtype, columns | a left operand that the group computes      |
 
 A product's wave is the number of products that it waits for, one after another.
 """
@@ -100,8 +100,7 @@ class Operands:
             right = self._lay_out(right, order, dtype)
             if not self._is_ready(right, axis, dims[1], dtype):
                 raise Unsupported("an operand has more axes than the copy engine takes")
-        stays = all(self.kernel.tiles[a].place != "loop" for a in left.axes)
-        if self._is_ready(left, axis, self.rows, dtype) and not (self.pipeline.hold and stays):
+        if self._is_ready(left, axis, self.rows, dtype):
             left = node("shared", (left,), left.dtype, number)
         else:
             left = node("held", (left, self.rows, axis), left.dtype, (dtype, width))

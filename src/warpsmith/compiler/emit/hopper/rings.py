@@ -1,5 +1,6 @@
 """Shares out shared memory: rings of tiles on their way in, and buffers for those going out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from warpsmith.compiler.emit.hopper.operands import Operands
 from warpsmith.compiler.emit.hopper.sweeps import Sweep, Unit, exprs_in, flatten
 from warpsmith.compiler.ir.nodes import Expr, postorder
 from warpsmith.compiler.schedule.space import Pipeline
-from warpsmith.compiler.schedule.tiles import PIECE, Store
+from warpsmith.compiler.schedule.tiles import PIECE, Let, Store
 
 SPARE_BYTES = 2048  # for barriers, mail, and the arguments of each partition
 REDUCTION_BYTES = 16  # for each column of a tile that is reduced across a group's four warps
@@ -54,6 +55,10 @@ class Memory:
         self.written = operands.kernel.written()
         self.rings: dict[Expr, Ring] = {}
         self.staged: dict[Expr, Buffer] = {}
+        # ptxas before 13.3 may overwrite an operand that is to stay in registers through a loop.
+        hoisted = (e for unit in flatten(units) if isinstance(unit, Let) for e in unit.exprs)
+        held = dict.fromkeys(expr for expr in hoisted if expr.op == "held")
+        self.parked = {expr: f"parked{n}" for n, expr in enumerate(held)}
         self._find_rings(units, [])
 
     def all_rings(self) -> list[Ring]:
@@ -114,6 +119,8 @@ class Memory:
             elif ring.level is not None:
                 ring.slots = min(stages, 2) if ring.wave is None else stages
         left = limit - SPARE_BYTES - self._scratch() - sum(r.bytes * r.slots for r in rings)
+        for held in self.parked:
+            left -= math.prod(self.tile_of(held)) * held.value[0].itemsize * self.groups
         if left < 0:
             raise Unsupported("its tiles do not fit in shared memory")
         for target in dict.fromkeys(u.target for u in flatten(self.units) if isinstance(u, Store)):
@@ -126,6 +133,9 @@ class Memory:
         for ring in rings:
             if ring.level is None and ring.bytes <= left:
                 ring.slots, left = 2, left - ring.bytes
+
+    def tile_of(self, held: Expr) -> list[int]:
+        return [self.operands.blocks[axis] for axis in held.args[1:]]
 
     def _scratch(self) -> int:
         operands = self.operands

@@ -76,10 +76,10 @@ class Allocation:
                     f"race: this {kind} may overlap the {old.kind} of {old.place}; "
                     "no wait orders them"
                 )
-            unfenced = old.kind == STORE and not any(map(me.clock.knows, old.fences))
-            if unfenced and kind in (WGMMA, COPY_OUT):
+            crosses = (old.kind, kind) in ((STORE, WGMMA), (STORE, COPY_OUT), (LOAD, COPY_IN))
+            if crosses and not any(map(me.clock.knows, old.fences)):
                 raise SimulationError(
-                    f"no fence_async_shared() between this {kind} and the store of {old.place}"
+                    f"no fence_async_shared() between this {kind} and the {old.kind} of {old.place}"
                 )
             # Whatever is ordered after the new access is then ordered after the old one.
             if kind in _WRITES or (old.kind == kind and old.by is me and old.end):
@@ -188,6 +188,6 @@ def accesses() -> list[Access]:
 def fence_async_shared(cluster: bool = False) -> None:
     me = current()
     for access in accesses():
-        seen = access.kind == STORE and me.clock.knows(access.end)
+        seen = access.kind in (STORE, LOAD) and me.clock.knows(access.end)
         if seen and not any(map(me.clock.knows, access.fences)):
             access.fences.append(me.stamp())
