@@ -163,6 +163,7 @@ PROGRAMS = {
     "key_bias": (biased, lambda d: [*heads(d), *matrices(d, (150,))]),
     "mask": (masked, lambda d: [*heads(d, 100, 272), _mask(d, 100, 272)]),
     "rotated": (rotated, lambda d: [*heads(d), *matrices(d, (150, 64))]),
+    "rotated_256": (rotated, lambda d: [*heads(d, 70, 70, 256, count=1), *matrices(d, (70, 256))]),
     "tokens_first": (tokens_first, lambda d: heads(d, 2, 2, count=150)),
     "latent": (latent, lambda d: heads(d, 70, 200, count=1)[:2]),
     "two_values": (two_values, heads),

@@ -265,7 +265,8 @@ def test_the_search_refuses_a_pipeline_that_disagrees(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["biased", "rotated"])
 @pytest.mark.parametrize("width", [32, 64, 128, 256])
-def test_every_schedule_is_right_with_the_gpu_full(name, width):
+@pytest.mark.parametrize("third", range(3))
+def test_every_schedule_is_right_with_the_gpu_full(name, width, third):
     """Races show only where blocks compete, and the assembler's faults only in some tiles."""
     require_hopper()
     function = getattr(pipelined, name)
@@ -273,7 +274,7 @@ def test_every_schedule_is_right_with_the_gpu_full(name, width):
     inputs = [*heads("cuda", 1024, 1024, width, count=96), *matrices("cuda", extra)]
     offered = []
     piped(function, inputs, lambda found: offered.extend(found) or found[0])
-    for schedule in offered:
+    for schedule in offered[third::3]:
         run, _ = piped(function, inputs, lambda found, chosen=schedule: chosen)
         assert_right(function, run, inputs)
         first = run(*inputs)

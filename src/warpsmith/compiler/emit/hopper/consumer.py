@@ -76,10 +76,9 @@ class Consumer(Partition):
         words = ["item", *(n for sweep in self.design.skipping for n in self.order_names(sweep))]
 
         def collect() -> None:
-            self.line("slot, mail_turn = acquire(mail_ring, mail_turn)")
+            self.line("letter, mail_turn = collect(mail, mail_ring, mail_turn)")
             for n, name in enumerate(words):
-                self.line(f"{name} = word(mail, slot * {len(words)} + {n})")
-            self.line("release(mail_ring, slot)")
+                self.line(f"{name} = word(letter, {n})")
 
         self.line("mail_turn = 0")
         collect()

@@ -75,7 +75,7 @@ def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str
         writers = 1 + sum(b.box.parts for b in ring.buffers.values() if b.box.pages)
         yield ring.name, f"new_ring({ring.slots}, {writers}, {design.groups})"
     if design.skipping:
-        yield "mail", f"new_mail({MAIL_SLOTS}, {1 + 4 * len(design.skipping)})"
+        yield "mail", f"new_mail({MAIL_SLOTS})"
         yield "mail_ring", f"new_ring({MAIL_SLOTS}, 1, {design.groups})"
 
 

@@ -129,19 +129,21 @@ def copy_page(
 
 
 @gluon.jit
-def new_mail(SLOTS: gl.constexpr, WORDS: gl.constexpr) -> gl.shared_memory_descriptor:
-    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    return gl.allocate_shared_memory(gl.int32, [SLOTS * WORDS, 1], layout)
+def new_mail(SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [SLOTS, 32], gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
 def post(
     mail: gl.shared_memory_descriptor, ring: gl.tuple, turn: gl.tensor, words: gl.tuple
 ) -> gl.tensor:
+    lanes = gl.arange(0, 32, WARP)
+    letter = lanes
+    for n in gl.static_range(len(words)):
+        letter = gl.where(lanes == n, words[n], letter)
     slot, phase = slot_of(ring, turn)
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
-    for n in gl.static_range(len(words)):
-        mail.index(slot * len(words) + n).store(gl.full([1], words[n], gl.int32, WARP))
+    mail.index(slot).store(letter)
     # One lane arrives for all. The warp is in step, but the sanitizer sees only a real barrier.
     gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [12, 32], gl.int32, False, 1)
     mbarrier.arrive(ring[0].index(slot))
@@ -149,8 +151,16 @@ def post(
 
 
 @gluon.jit
-def word(mail: gl.shared_memory_descriptor, at: gl.tensor) -> gl.tensor:
-    return gl.sum(mail.index(at).load(APART), 0)
+def collect(mail: gl.shared_memory_descriptor, ring: gl.tuple, turn: gl.tensor) -> gl.tuple:
+    slot, turn = acquire(ring, turn)
+    letter = mail.index(slot).load(APART)
+    release(ring, slot)
+    return letter, turn
+
+
+@gluon.jit
+def word(letter: gl.tensor, N: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, 32, APART) == N, letter, 0), 0)
 
 
 @gluon.jit

@@ -65,7 +65,7 @@ class Memory:
         return list(dict.fromkeys(self.rings.values()))
 
     def rings_in(self, units: Sequence[Unit]) -> list[Ring]:
-        return list(dict.fromkeys(self.rings[feed] for feed in self._feeds(units)))
+        return list(dict.fromkeys(self.rings[f] for f in self._feeds(units) if f in self.rings))
 
     def _feeds(self, units: Sequence[Unit]) -> Iterator[Expr]:
         for expr in postorder(exprs_in(units), lambda e: e.op != "shared"):
@@ -121,6 +121,12 @@ class Memory:
         left = limit - SPARE_BYTES - self._scratch() - sum(r.bytes * r.slots for r in rings)
         for held in self.parked:
             left -= math.prod(self.tile_of(held)) * held.value[0].itemsize * self.groups
+        for ring in sorted(rings, key=lambda ring: ring.bytes):
+            if left < 0 and ring.level is None and ring.wave is None:
+                # What an item reads once, into registers, can do without a ring.
+                del self.rings[next(iter(ring.buffers))]
+                rings.remove(ring)
+                left += ring.bytes
         if left < 0:
             raise Unsupported("its tiles do not fit in shared memory")
         for target in dict.fromkeys(u.target for u in flatten(self.units) if isinstance(u, Store)):
