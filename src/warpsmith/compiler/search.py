@@ -74,6 +74,8 @@ class Search:
             return None
         try:
             pipeline = Pipeline(**stored["pipeline"]) if stored.get("pipeline") else None
+            if pipeline and self.options.emitter == "triton":
+                return None
             shape = Shape(**stored["shape"])
             schedule = Schedule(**{**stored, "shape": shape, "pipeline": pipeline})
             steps = self.generator.gpu_steps(fused, schedule)

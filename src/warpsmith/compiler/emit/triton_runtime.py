@@ -45,7 +45,8 @@ class Binaries:
         index: int | None,
     ) -> None:
         self.source, self.blocks, self.unaligned = source, blocks, unaligned
-        self.options, self.device = dict(options), device
+        # Fused multiply-adds are Triton's default only up to 3.9.
+        self.options, self.device = {**options, "enable_fp_fusion": True}, device
         self.index = index  # a binary is loaded on one GPU
         self.compiled: dict[tuple[tuple[str, bool], ...], Any] = {}
 
