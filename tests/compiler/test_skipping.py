@@ -1,5 +1,6 @@
 """Masked tiles are skipped, and only where that leaves eager's result as it was."""
 
+import itertools
 import math
 
 import pytest
@@ -77,8 +78,15 @@ def troubles(device):
     yield values
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("program", PROGRAMS)
+def runs():
+    """Split folds are slow to interpret, so the CPU splits one mask by index and one by data."""
+    for program, route in itertools.product(PROGRAMS, ROUTES):
+        if route != "split" or program in (window, both):
+            yield program, route, "cpu"
+        yield pytest.param(program, route, "cuda", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(("program", "route", "device"), list(runs()))
 def test_what_a_mask_hides_still_counts_where_it_does_in_eager(program, route, device):
     fast, kernels = tiled(program, inputs(device), route)
     assert any("skipped" in kernel.why for kernel in kernels)
