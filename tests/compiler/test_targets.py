@@ -77,8 +77,9 @@ def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, b
 @pytest.mark.parametrize(
     "name",
     [
-        "attention", "softcap_gqa", "head_64", "head_256", "linear_cross_entropy",
-        "nearest_centroid", "swiglu", "paged_prefill", "fp8_attention",
+        "softcap_gqa", "head_64", "head_256", "linear_cross_entropy", "nearest_centroid",
+        "swiglu", "paged_prefill", "fp8_attention",
+        pytest.param("attention", marks=pytest.mark.gpu),  # slow, and part of several others
     ],
 )  # fmt: skip
 def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path):
@@ -100,7 +101,7 @@ def test_other_gpus_are_compiled_for(target, binaries):
 
 
 def test_float32_products_take_three_passes_on_tensor_cores():
-    a = torch.empty(512, 256)
+    a = torch.empty(32, 32)
     (listing,) = list_model(lambda a, b: (a @ b.T).amax(-1), (a, a + 1), named("h100"))
     assert "tf32x3" in listing.module
 

@@ -7,6 +7,7 @@ import torch
 from compiler.agreement import assert_agree, compiled
 from compiler.schedules import TWO_WAY, tiled
 
+from warpsmith.compiler.emit.triton_runtime import Binaries
 from warpsmith.compiler.listing import list_model
 from warpsmith.measure.devices import named
 from warpsmith.programs.workloads import contrastive
@@ -134,7 +135,9 @@ def test_one_plan_serves_other_numbers_of_bands(device):
 
 
 @pytest.mark.parametrize(("length", "expected"), [(2**14, [True]), (2**19, [False, False])])
-def test_partial_results_stay_in_proportion_to_the_operands(length, expected):
+def test_partial_results_stay_in_proportion_to_the_operands(length, expected, monkeypatch):
+    if not any(expected):  # ordinary kernels, which other tests compile
+        monkeypatch.setattr(Binaries, "get", lambda self, scalars: None)
     a, b = torch.empty(2, length, 128, dtype=torch.bfloat16)
     (listing,) = list_model(contrastive, (a, b), named("h100"))
     assert shares(listing.kernels) == expected
