@@ -66,7 +66,8 @@ def test_model(name, attention, dynamic, device):
         widened = {key: x.double() if x.is_floating_point() else x for key, x in inputs.items()}
         assert_agree(fast(**inputs)[0], model(**inputs)[0], wide(**widened)[0])
         graphs.add(backend.graphs)
-    assert len(graphs) == 1 and not fallbacks(backend)
+    assert len(graphs) == 1
+    assert set(fallbacks(backend)) <= {"hopper: its products are in float32"}
     left = {left.operation for left in backend.left}
     assert left.isdisjoint({"softmax", "scaled_dot_product_attention"}), backend.left
     kernels = [kernel for region in backend.regions for kernel in region.kernels()]

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from compiler.agreement import assert_agree, compiled
-from compiler.schedules import TWO_WAY, tiled
+from compiler.schedules import TWO_WAY, small_tiles, tiled
 
 from warpsmith.compiler.emit.triton_runtime import Binaries
 from warpsmith.compiler.listing import list_model
@@ -155,3 +155,13 @@ def test_results_repeat_bit_for_bit():
     assert shares(backend.regions[0].kernels()) == [True]
     assert_agree(first, both(a, b), both(a.float(), b.float()), torch.bfloat16)
     assert all(map(torch.equal, first, fast(a, b)))
+
+
+def test_a_merge_that_sums_what_it_loads_and_uses_it_twice_compiles():
+    def both(a, b):
+        s = a @ b.mT * 0.3
+        return entropy(s, -1), s.logsumexp(-2), s.var(-2)
+
+    with small_tiles(TWO_WAY["two-way split"][1]):
+        (listing,) = list_model(both, operands("cpu", batch=(2,)), named("h100"))
+    assert shares(listing.kernels) == [True]

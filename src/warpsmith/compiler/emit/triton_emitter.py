@@ -105,6 +105,13 @@ class TritonEmitter(Emitter):
             if axis is not grid[0]:
                 self.line(f"block = block // {count}")
 
+    def _lanes(self, axis: Expr) -> str:
+        return f"tl.arange(0, {self.block(axis)})"
+
+    def _stride(self, axis: Expr) -> str:
+        """How far one tile's start is from the next one's."""
+        return self.block(axis)
+
     def _open(self, axis: Expr, tile: str | None, padded: bool) -> None:
         name = axis.value
         if tile is not None and not self.narrow:
@@ -112,11 +119,11 @@ class TritonEmitter(Emitter):
         if self.kernel.tiles[axis].knob == "one":
             self.line(f"{name} = {tile}")
             return
-        lanes = f"tl.arange(0, {self.block(axis)})"
+        lanes = self._lanes(axis)
         if tile is None:
             self.line(f"{name} = {lanes}" + ("" if self.narrow else ".to(tl.int64)"))
         else:
-            self.line(f"{name}_start = {tile} * {self.block(axis)}")
+            self.line(f"{name}_start = {tile} * {self._stride(axis)}")
             self.line(f"{name} = {name}_start + {lanes}")
         if (bands := self.kernel.bands) and axis is bands.rows:
             self.line(f"{bands.axis.value} = {tile}")
@@ -216,6 +223,10 @@ class TritonEmitter(Emitter):
         term = self._full_width(expr.args[1])
         dims = self.join([term, Value("", (axis,))])
         tile, dim = self._spread(term, dims, expr.dtype), dims.index(axis)
+        bare = expr.args[1].op == "load" and expr.args[1].value.dtype == torch.float32
+        if bare and expr.value[0] == "sum" and self.depth > 1:
+            # Triton rewrites a loop that sums a load, and fails if the total is used twice.
+            tile = f"{tile} + 0.0"
         return self.fresh(self._reduced(expr, tile, dim), tuple(a for a in dims if a is not axis))
 
     def _reduced(self, expr: Expr, tile: str, dim: int) -> str:

@@ -37,6 +37,11 @@ class Consumer(Partition):
     def place_rows(self, tile: str) -> None:
         groups = self.design.groups
         self._open(self.rows, f"({tile} * {groups} + GROUP)" if groups > 1 else tile, True)
+        if bands := self.kernel.bands:  # the last item may have groups past the end
+            self.line(
+                f"{bands.axis.value}_inside = {self.rows.value}_start < {self.length(self.rows)}"
+            )
+            self.padded.add(bands.axis)
 
     def print(self) -> str:
         design = self.design

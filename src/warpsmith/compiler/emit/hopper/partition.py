@@ -50,30 +50,8 @@ class Partition(TritonEmitter):
         span = self.design.span(axis)
         return self.length(axis) if span == 1 else f"tl.cdiv({self.length(axis)}, {span})"
 
-    def _open(self, axis: Expr, tile: str | None, padded: bool) -> None:
-        name = axis.value
-        if tile is not None and not self.narrow:
-            tile = f"tl.cast({tile}, tl.int64)"
-        if self.kernel.tiles[axis].knob == "one":
-            self.line(f"{name} = {tile}")
-            return
-        lanes = f"gl.arange(0, {self.block(axis)}, {self.layout((axis,))})"
-        if tile is None:
-            self.line(f"{name} = {lanes}" + ("" if self.narrow else ".to(tl.int64)"))
-        else:
-            self.line(f"{name}_start = {tile} * {self.stride(axis)}")
-            self.line(f"{name} = {name}_start + {lanes}")
-        if (bands := self.kernel.bands) and axis is bands.rows:
-            self.line(f"{bands.axis.value} = {tile}")
-            self.line(f"{bands.axis.value}_inside = {name}_start < {self.length(axis)}")
-            self.padded.add(bands.axis)
-        self.padded.discard(axis)
-        if padded:
-            self.padded.add(axis)
-            self.line(f"{name}_inside = {name} < {self.length(axis)}")
-
-    def stride(self, axis: Expr) -> int:
-        return self.design.blocks[axis]
+    def _lanes(self, axis: Expr) -> str:
+        return f"gl.arange(0, {self.block(axis)}, {self.layout((axis,))})"
 
     def _spread(self, value: Value, dims: Sequence[Expr], dtype: torch.dtype) -> str:
         if value.dims or not dims:

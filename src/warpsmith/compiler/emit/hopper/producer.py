@@ -20,8 +20,8 @@ class Producer(Partition):
     def block(self, axis: Expr) -> str:
         return str(power_of_two(self.design.span(axis)))
 
-    def stride(self, axis: Expr) -> int:
-        return self.design.span(axis)
+    def _stride(self, axis: Expr) -> str:
+        return str(self.design.span(axis))
 
     def place_rows(self, tile: str) -> None:
         self._open(self.rows, tile, True)
