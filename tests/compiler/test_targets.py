@@ -28,7 +28,7 @@ def binaries(monkeypatch):
 
 
 def listed(name, target):
-    """The emitters of a program's kernels, at full size."""
+    """The emitter of each of a program's kernels, at full size."""
     if name in WORKLOADS:
         function, inputs = WORKLOADS[name][0], WORKLOADS[name][1]("meta")
     elif name.startswith("head_"):
@@ -42,7 +42,7 @@ def listed(name, target):
         k for listing in list_model(function, inputs, named(target)) for k in listing.kernels
     ]
     assert not any(kernel.fallback for kernel in kernels)
-    return {kernel.emitter for kernel in kernels}
+    return {kernel.name: kernel.emitter for kernel in kernels}
 
 
 def spilled_bytes(binary, folder):
@@ -66,7 +66,7 @@ def spilled_bytes(binary, folder):
     ],
 )
 def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, binaries, tmp_path):
-    assert listed(name, target) == {"triton"}
+    assert set(listed(name, target).values()) == {"triton"}
     code = "".join(binary.asm["ptx"] for binary in binaries)
     assert [instruction for instruction in instructions if instruction not in code] == []
     # A few words on the stack are loop bounds; a spilled tile takes hundreds of bytes.
@@ -83,8 +83,8 @@ def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, b
     ],
 )  # fmt: skip
 def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path):
-    assert "hopper" in listed(name, "h100")
-    (binary,) = (binary for binary in binaries if "setmaxnreg" in binary.asm["ptx"])
+    emitters = listed(name, "h100")
+    (binary,) = (binary for binary in binaries if emitters.get(binary.name) == "hopper")
     assert spilled_bytes(binary, tmp_path) == 0
     code = subprocess.check_output([CUOBJDUMP, "-sass", tmp_path / "kernel.cubin"], text=True)
     assert "UTMALDG" in code

@@ -91,6 +91,10 @@ class Search:
         promising, last_resort = candidates or self.generator.candidates(fused)
         if all(schedule.pipeline for schedule in promising):
             promising = [*promising, *self.generator.triton_candidates(fused).promising]
+        # With no timing to go by, a pipeline that spills gives way to the next, if that does not.
+        pair = [schedule for schedule in promising[:2] if schedule.pipeline]
+        if len(pair) == 2 and self._spills(fused, pair[0]) and not self._spills(fused, pair[1]):
+            promising = promising[1:]
         for schedule in (*promising, last_resort):
             try:
                 steps = self.generator.gpu_steps(fused, schedule)
@@ -102,6 +106,13 @@ class Search:
                 self.choices[key] = dataclasses.asdict(schedule)
                 return steps
         raise Unsupported(f"no Triton schedule compiled: {_last_line(failure)}") from failure
+
+    def _spills(self, fused: Fused, schedule: Schedule) -> bool:
+        values = self.generator.sizes.values
+        with contextlib.suppress(Exception):  # a failure is reported when it is compiled for use
+            steps = [s for s in self.generator.gpu_steps(fused, schedule) if s.emitter == "hopper"]
+            return any(s.binaries and s.binaries.spills(s.scalars(values)) for s in steps)
+        return True
 
     def _try(self, fused: Fused, schedule: Schedule) -> list[Step] | None:
         try:

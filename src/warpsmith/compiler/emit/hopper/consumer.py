@@ -76,13 +76,13 @@ class Consumer(Partition):
     def _each_item(self) -> Iterator[None]:
         if not self.design.skipping:
             with self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"):
+                self.locate_item()
                 yield
             return
-        words = ["item", *(n for sweep in self.design.skipping for n in self.order_names(sweep))]
 
         def collect() -> None:
             self.line("letter, mail_turn = collect(mail, mail_ring, mail_turn)")
-            for n, name in enumerate(words):
+            for n, name in enumerate(self.mail_names()):
                 self.line(f"{name} = word(letter, {n})")
 
         self.line("mail_turn = 0")

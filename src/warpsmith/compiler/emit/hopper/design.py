@@ -27,7 +27,7 @@ REGISTER_FILE = 2**16
 MOST_REGISTERS = 232  # for a thread, which leaves 40 for the warps that serve two groups
 RESERVED_BYTES = 1024  # of shared memory, for each block
 WORKING_REGISTERS = 24  # for addresses, counters and a fold's row-wise state
-MOST_SKIPPING = 7  # loops: each takes four of the 32 words that describe an item
+MAIL_WORDS = 32  # for an item's number, its places, and four for each loop that skips
 CACHED_BYTES = 24 * 2**20  # how much the items that run together may read and keep in L2
 
 
@@ -73,8 +73,8 @@ class Design:
         self.most_blocks = device.processors * self.pipeline.residents
         sweeps = [unit for unit in self.units if isinstance(unit, Sweep)]
         self.skipping = [sweep for sweep in sweeps if sweep.skips]
-        if len(self.skipping) > MOST_SKIPPING:
-            raise Unsupported("too many of its loops skip tiles")
+        if self.skipping and 1 + len(kernel.grid) + 4 * len(self.skipping) > MAIL_WORDS:
+            raise Unsupported("it has too many axes, or loops that skip tiles")
         self.alternates = self.pipeline.alternate and self.groups > 1
         self.columns = {
             dims[1]

@@ -15,7 +15,7 @@ from warpsmith.compiler.emit.triton_emitter import GROUP, TritonEmitter
 from warpsmith.compiler.emit.triton_ops import type_name
 from warpsmith.compiler.ir.nodes import Expr, Tensor
 
-_POSITIONS = re.compile(r" *([a-z]\d+(?:_start|_inside)?|piece|block) = .*")
+_POSITIONS = re.compile(r" *([a-z]\d+(?:_start|_inside)?|piece|band|block) = .*")
 
 
 class Partition(TritonEmitter):
@@ -85,7 +85,8 @@ class Partition(TritonEmitter):
             if tile.place == "whole":
                 self._open(axis, None, tile.padded)
 
-    def open_item(self) -> None:
+    def locate_item(self) -> None:
+        """Find the item's place along each axis of the grid."""
         grid = list(self.design.grid)
         tiled = self.kernel.dims(frozenset(grid))
         if self.design.skipping:
@@ -96,14 +97,23 @@ class Partition(TritonEmitter):
             grid = [axis for axis in grid if axis not in tiled]
         else:
             self.line("block = item")
-        for axis in reversed(grid):
-            place = "block" if axis is grid[0] else f"(block % {self._count(axis)})"
+        for axis in reversed(grid[1:]):
+            self.line(f"{axis.value}_place = block % {self._count(axis)}")
+            self.line(f"block = block // {self._count(axis)}")
+        for axis in grid[:1]:
+            self.line(f"{axis.value}_place = block")
+
+    def open_item(self) -> None:
+        for axis in self.design.grid:
             if axis is self.rows:
-                self.place_rows(place)
+                self.place_rows(f"{axis.value}_place")
             else:
-                self._open(axis, place, self.kernel.tiles[axis].padded)
-            if axis is not grid[0]:
-                self.line(f"block = block // {self._count(axis)}")
+                self._open(axis, f"{axis.value}_place", self.kernel.tiles[axis].padded)
+
+    def mail_names(self) -> list[str]:
+        """What the producer tells the consumers of an item that it has chosen."""
+        orders = (name for sweep in self.design.skipping for name in self.order_names(sweep))
+        return ["item", *(f"{axis.value}_place" for axis in self.design.grid), *orders]
 
     def _heaviest_first(self) -> None:
         """Under most masks later rows see more tiles. They start first, a section at a time."""
@@ -112,7 +122,7 @@ class Partition(TritonEmitter):
         self.line("first_block = (items - 1 - item) // (section * tall) * section")
         self.line("rank = items - 1 - item - first_block * tall")
         self.line("wide = tl.minimum(items // tall - first_block, section)")
-        self.place_rows("(rank // wide)")
+        self.line(f"{self.rows.value}_place = rank // wide")
         self.line("block = first_block + rank % wide")
 
     def _in_panels(self, cols: Expr) -> None:
@@ -122,8 +132,8 @@ class Partition(TritonEmitter):
         self.line(f"first_row = item % (tall * wide) // ({height} * wide) * {height}")
         self.line("rank = item % (tall * wide) - first_row * wide")
         self.line(f"height = tl.minimum(tall - first_row, {height})")
-        self.place_rows("(first_row + rank % height)")
-        self._open(cols, "(rank // height)", True)
+        self.line(f"{self.rows.value}_place = first_row + rank % height")
+        self.line(f"{cols.value}_place = rank // height")
         self.line("block = item // (tall * wide)")
 
     @contextlib.contextmanager

@@ -40,6 +40,7 @@ class Producer(Partition):
             self._choose_items()
         else:
             with self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"):
+                self.locate_item()
                 self.open_item()
                 self._units(design.units, None)
         self.line("finish(control)")
@@ -47,20 +48,19 @@ class Producer(Partition):
 
     def _choose_items(self) -> None:
         """Items differ in weight, so a block takes the next that is left, and tells its groups."""
-        words = [name for sweep in self.design.skipping for name in self.order_names(sweep)]
+        words = self.mail_names()
         self.line("mail_turn = 0")
         self.line("item = gl.program_id(0)")
         with self.under("while item < items:"):
             with self.under("if is_wanted(control, item, redo):"):
+                self.locate_item()
                 self.open_item()
                 for sweep in self.design.skipping:
                     self._find_skipped(sweep)
-                self.line(
-                    f"mail_turn = post(mail, mail_ring, mail_turn, (item, {', '.join(words)}))"
-                )
+                self.line(f"mail_turn = post(mail, mail_ring, mail_turn, ({', '.join(words)}))")
                 self._units(self.design.units, None)
             self.line("item = next_item(control, redo)")
-        self.line(f"post(mail, mail_ring, mail_turn, (item, {', '.join('0' for _ in words)}))")
+        self.line("post(mail, mail_ring, mail_turn, (item,))")
 
     def _find_skipped(self, sweep: Sweep) -> None:
         assert sweep.sorting is not None

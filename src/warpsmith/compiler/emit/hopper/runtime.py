@@ -1,10 +1,14 @@
 """Compiles generated Gluon for the Triton that is installed, and describes tensors to it."""
 
 import functools
+import subprocess
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from triton import knobs
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -47,6 +51,14 @@ def descriptor(
 
 class GluonBinaries(Binaries):
     tree = GluonASTSource
+
+    def spills(self, scalars: Sequence[float]) -> bool:
+        """Whether the kernel keeps values on its stack. Asking needs no GPU."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.cubin")
+            path.write_bytes(self.get(scalars).asm["cubin"])
+            usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", path])
+        return b"STACK:0 " not in usage
 
     def _tensor_kind(self, name: str) -> tuple[str, bool]:
         tensor = self.source.tensors[name]
