@@ -213,6 +213,7 @@ def test_the_sanitizer_finds_nothing(tool, names):
     require_hopper()
     program = shutil.which("compute-sanitizer") or pytest.skip("needs compute-sanitizer")
     options = ["--tool", tool, "--kernel-name", "kns=ws_", "--print-limit", "0"]
+    options += ["--launch-timeout", "300"]  # importing PyTorch can outlast its usual ten seconds
     options += ["--target-processes", "application-only", "--report-api-errors", "no"]
     code = f"for name in {names}:\n    prepared(name, 'cuda')\ntorch.cuda.synchronize()"
     # Without the caching allocator, every tensor has its true bounds.
