@@ -48,7 +48,8 @@ def _some(names: list[str]) -> str:
 def _remarks(row: Row) -> Iterator[str]:
     for entry in row.entries:
         if why := entry.failure or entry.skipped or (not entry.verified and entry.verdict):
-            yield f"{entry.name}: {why}"
+            # What follows is a list of the processes that hold memory.
+            yield f"{entry.name}: {why.partition('. Tried to allocate')[0]}"
     if row.failure:
         yield row.failure
     for kernel in row.kernels:

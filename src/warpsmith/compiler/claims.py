@@ -171,7 +171,7 @@ class Claims:
 
 
 def _pipelines_win(attention: fx.Node) -> bool:
-    """Long sequences on Hopper, at the head sizes where the generated kernel beats cuDNN's."""
+    """Long sequences on Hopper, at the head sizes where the generated kernel rivals cuDNN's."""
     operands = [example(node) for node in attention.all_input_nodes]
     long = all(x.ndim > 2 and hint(x.shape[-2]) >= PIPELINED_LENGTH for x in operands)
     usual = long and all(hint(x.shape[-1]) in (64, 128, 256) for x in operands)

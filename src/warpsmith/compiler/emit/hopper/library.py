@@ -144,8 +144,6 @@ def post(
     slot, phase = slot_of(ring, turn)
     mbarrier.wait(ring[1].index(slot), phase ^ 1)
     mail.index(slot).store(letter)
-    # One lane arrives for all. The warp is in step, but the sanitizer sees only a real barrier.
-    gl.inline_asm_elementwise("bar.sync $1, $2;", "=r,r,r", [12, 32], gl.int32, False, 1)
     mbarrier.arrive(ring[0].index(slot))
     return advance(ring, turn)
 
