@@ -147,3 +147,15 @@ def test_a_file_name_stays_a_comment():
     exec(listing.module, names)
     x = torch.randn(3, 5)
     torch.testing.assert_close(names["run"](x), x.softmax(-1))
+
+
+def test_interpreting_a_kernel_leaves_gluon_as_it_was():
+    script = (
+        "import torch, warpsmith, triton.language as tl\n"
+        "options = {'emitter': 'triton'}\n"
+        "f = torch.compile(lambda x: x.softmax(1), backend='warpsmith', options=options)\n"
+        "f(torch.ones(3, 5))\n"
+        "from triton.experimental.gluon import language as gl\n"
+        "assert gl.static_range is tl.static_range"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -7,6 +7,7 @@ runs only if it was chosen before Triton was imported. The patches last for one 
 import contextlib
 import dataclasses
 import functools
+import importlib
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,6 +22,10 @@ from triton.runtime.jit import JITFunction
 
 from warpsmith.compiler.emit.loading import execute
 from warpsmith.compiler.emit.source import Source
+
+# A launch would import Gluon under the patches, and it would keep them for good.
+with contextlib.suppress(ImportError):
+    importlib.import_module("triton.experimental.gluon.language")
 
 _HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
