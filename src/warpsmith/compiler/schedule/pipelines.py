@@ -90,8 +90,6 @@ def _fitting(
         # A copy engine that is handed short pages one by one cannot keep up with many rows.
         pipeline = dataclasses.replace(chosen[0].pipeline or Pipeline(), gather=True)
         chosen.insert(1, dataclasses.replace(chosen[0], pipeline=pipeline))
-    if not base.skips:
-        return chosen
     if not base.summarises:
         return chosen
     # Data that looks like a mask may hide nothing.
