@@ -4,7 +4,7 @@ VENV ?= .venv
 SETUP = $(PYTHON) scripts/environment.py $(VENV) $(SETUP_FLAGS)
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo:
 	@$(SETUP)
@@ -12,7 +12,11 @@ demo:
 
 test:
 	@$(SETUP) --extra test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not slow" $(ARGS)
+
+test-slow:
+	@$(SETUP) --extra test
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m slow $(ARGS)
 
 lint:
 	@$(SETUP) --extra lint

@@ -65,6 +65,7 @@ def spilled_bytes(binary, folder):
         ("nearest_centroid", "a100", ["mma.sync", "cp.async"]),
     ],
 )
+@pytest.mark.slow
 def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, binaries, tmp_path):
     assert set(listed(name, target).values()) == {"triton"}
     code = "".join(binary.asm["ptx"] for binary in binaries)
@@ -82,6 +83,7 @@ def test_kernels_use_the_hardware_and_do_not_spill(name, target, instructions, b
         pytest.param("attention", marks=pytest.mark.gpu),  # slow, and part of several others
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path):
     emitters = listed(name, "h100")
     (binary,) = (binary for binary in binaries if emitters.get(binary.name) == "hopper")
@@ -93,6 +95,7 @@ def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binar
 
 
 @pytest.mark.parametrize("target", ["t4", "b200", "rtx5090", "mi250"])
+@pytest.mark.slow
 def test_other_gpus_are_compiled_for(target, binaries):
     q = torch.empty(2, 2, 200, 32, dtype=torch.float16)
     (listing,) = list_model(WORKLOADS["softcap_gqa"][0], (q, q + 1, q + 2), named(target))

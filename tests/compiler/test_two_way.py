@@ -135,6 +135,7 @@ def test_one_plan_serves_other_numbers_of_bands(device):
 
 
 @pytest.mark.parametrize(("length", "expected"), [(2**14, [True]), (2**19, [False, False])])
+@pytest.mark.slow
 def test_partial_results_stay_in_proportion_to_the_operands(length, expected, monkeypatch):
     if not any(expected):  # ordinary kernels, which other tests compile
         monkeypatch.setattr(Binaries, "get", lambda self, scalars: None)

@@ -7,6 +7,7 @@ from planner.models import region_calls
 import warpsmith
 
 hf = pytest.importorskip("transformers")
+pytestmark = pytest.mark.slow
 GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 
 
