@@ -63,15 +63,15 @@ def _fused_exponent(expr: Expr) -> Expr | None:
     summed = any(e.op == "dot" or (e.op == "var" and e.axes == x.axes) for e in postorder([x]))
     if not top.axes < x.axes or not summed:
         return None
+    if any(2**20 <= abs(fill) * scale.value <= 2**27 for fill in _fills(x)):
+        return None  # a fill was not rounded, so a row that holds nothing else must be exact
     size = build.apply("abs", top)
     exact = build.where(
         build.apply("lt", size, 2.0**100),
         build.const(2.0 ** math.ceil(math.log2(scale.value))),
         1.0,
     )
-    # A mask's fill was not rounded, so a row that holds nothing else must be treated exactly.
-    limit = 2**20 if any(2**20 <= abs(fill) * scale.value <= 2**27 for fill in _fills(x)) else 2**27
-    factor = build.where(build.apply("lt", size, limit / scale.value), scale, exact)
+    factor = build.where(build.apply("lt", size, 2**27 / scale.value), scale, exact)
     shift = build.apply("neg", build.mul(top, factor))
     return build.rebuild(expr, [node("fused", (x, factor, shift), x.dtype)])
 
