@@ -39,6 +39,17 @@ class Window:
     strides: tuple[Expr, ...]
     offset: Expr
 
+    def in_copy_order(self, dims: Sequence[Expr]) -> "Window":
+        """With a tile's `dims` last, and of those the contiguous one, as the copy engine wants."""
+        steps = dict(zip(self.axes, self.strides, strict=True))
+        axes = tuple(sorted(steps, key=lambda a: (a in dims, steps[a] is build.ONE, a.value)))
+        return Window(self.tensor, axes, tuple(steps[axis] for axis in axes), self.offset)
+
+    def alignments(self) -> list[Expr]:
+        """The conditions under which every row starts at a multiple of 16 bytes."""
+        unit, starts = 16 // self.tensor.dtype.itemsize, (self.offset, *self.strides[:-1])
+        return [build.apply("eq", build.apply("mod", start, unit), 0) for start in starts]
+
 
 @dataclass
 class Source:

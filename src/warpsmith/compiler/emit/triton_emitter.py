@@ -1,7 +1,6 @@
 """Prints tile loops as a Triton kernel."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -53,9 +52,7 @@ class TritonEmitter(Emitter):
 
     def emit(self) -> Source:
         self._open_grid()
-        for axis, tile in self.kernel.tiles.items():
-            if tile.place == "whole":
-                self._open(axis, None, tile.padded)
+        self.open_whole_axes()
         self.statements(self.kernel.body)
         source = self.source
         parameters = [
@@ -104,6 +101,11 @@ class TritonEmitter(Emitter):
             self._open(axis, place, self.kernel.tiles[axis].padded)
             if axis is not grid[0]:
                 self.line(f"block = block // {count}")
+
+    def open_whole_axes(self) -> None:
+        for axis, tile in self.kernel.tiles.items():
+            if tile.place == "whole":
+                self._open(axis, None, tile.padded)
 
     def _lanes(self, axis: Expr) -> str:
         return f"tl.arange(0, {self.block(axis)})"
@@ -344,29 +346,16 @@ class TritonEmitter(Emitter):
         dims = self.kernel.dims(load.axes)
         if box is None or len(dims) != 2 or len(box.axes) > 5 or load.value in self.sizes.unaligned:
             return None
-        steps = dict(zip(box.axes, box.strides, strict=True))
-        axes = sorted(
-            box.axes, key=lambda axis: (axis in dims, steps[axis] is build.ONE, axis.value)
-        )
-        if steps[axes[-1]] is not build.ONE or not load.value.dtype.is_floating_point:
+        box = box.in_copy_order(dims)
+        if box.strides[-1] is not build.ONE or not load.value.dtype.is_floating_point:
             return None
         in_products = {
             a for dot in find(self.kernel.exprs(), "dot") for x in dot.args for a in x.axes
         }
         if not in_products >= set(dims):
             return None  # other blocks may be under 16 bytes or over 256 elements
-        unit = 16 // load.value.dtype.itemsize
-        needs = [
-            build.apply("eq", build.apply("mod", n, unit), 0)
-            for n in (box.offset, *(steps[a] for a in axes[:-1]))
-        ]
-        if not self.sizes.holds(
-            build.every([*needs, *(build.apply("gt", a.extent, 0) for a in axes)])
-        ):
-            return None
-        return dataclasses.replace(
-            box, axes=tuple(axes), strides=tuple(steps[axis] for axis in axes)
-        )
+        needs = [*box.alignments(), *(build.apply("gt", axis.extent, 0) for axis in box.axes)]
+        return box if self.sizes.holds(build.every(needs)) else None
 
     def load(self, expr: Expr) -> Value:
         dtype = expr.value.dtype

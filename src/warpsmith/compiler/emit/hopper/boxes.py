@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from warpsmith.compiler.emit.index_width import LIMIT
 from warpsmith.compiler.emit.source import Window, window
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr
@@ -105,11 +106,7 @@ def paged_box(
 
 def _in_order(access: Expr, dims: tuple[Expr, ...], sizes: Sizes) -> Window | None:
     found = window(access, sizes)
-    if found is None:
-        return None
-    steps = dict(zip(found.axes, found.strides, strict=True))
-    axes = tuple(sorted(steps, key=lambda a: (a in dims, steps[a] is build.ONE, a.value)))
-    return dataclasses.replace(found, axes=axes, strides=tuple(steps[a] for a in axes))
+    return None if found is None else found.in_copy_order(dims)
 
 
 def _can_copy(box: Window, shape: tuple[int, ...], sizes: Sizes) -> bool:
@@ -120,9 +117,6 @@ def _can_copy(box: Window, shape: tuple[int, ...], sizes: Sizes) -> bool:
         return False
     if shape[-2] < 8 or shape[-1] * itemsize < 32:  # the smallest swizzled tile
         return False
-    starts = (box.offset, *box.strides[:-1])
-    needs = [build.apply("eq", build.apply("mod", n, 16 // itemsize), 0) for n in starts]
-    needs += [
-        build.in_range(build.sub(axis.extent, 1), build.const(2**31 - 2**20)) for axis in box.axes
-    ]
+    needs = box.alignments()
+    needs += [build.in_range(build.sub(axis.extent, 1), build.const(LIMIT)) for axis in box.axes]
     return sizes.holds(build.every(needs))

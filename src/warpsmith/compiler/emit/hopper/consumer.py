@@ -300,7 +300,7 @@ class Consumer(Partition):
                 self._units(body, sweep.axis)
         self._release(closing)
         if late:
-            self._drain(sweep, late)
+            self._drain(late)
 
     def _loops(self, sweep: Sweep, start: str) -> Iterator[Sequence[Unit]]:
         """Open a loop for each variant in turn."""
@@ -333,11 +333,11 @@ class Consumer(Partition):
         for body in self._loops(sweep, "1"):
             self._overlapped_step(sweep, body, first=False)
 
-    def _late_rings(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> list[Ring]:
+    def _late_rings(self, late: Mapping[Expr, tuple[Expr, Expr]]) -> list[Ring]:
         return list(dict.fromkeys(self.memory.rings[dot.args[2]] for _, dot in late.values()))
 
-    def _start_late(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> dict[Expr, str]:
-        self._acquire(self._late_rings(sweep, late))
+    def _start_late(self, late: Mapping[Expr, tuple[Expr, Expr]]) -> dict[Expr, str]:
+        self._acquire(self._late_rings(late))
         names = {var: self._product_name() for var in late}
         for var, (_, dot) in late.items():
             dtype, width = dot.args[1].value
@@ -347,13 +347,10 @@ class Consumer(Partition):
         return names
 
     def _finish_late(
-        self,
-        sweep: Sweep,
-        late: Mapping[Expr, tuple[Expr, Expr]],
-        names: Mapping[Expr, str],
+        self, late: Mapping[Expr, tuple[Expr, Expr]], names: Mapping[Expr, str]
     ) -> None:
         self._wait(0, [*names.values()])
-        self._release(self._late_rings(sweep, late))
+        self._release(self._late_rings(late))
         for var, name in names.items():
             self.line(f"{var.value} = as_tile({name})")
 
@@ -362,7 +359,7 @@ class Consumer(Partition):
         (assign,) = body
         assert isinstance(assign, Assign)
         late = trailing(sweep.axis, body)
-        rings = self._late_rings(sweep, late)
+        rings = self._late_rings(late)
         early = [ring for ring in self._operand_rings(body, sweep.axis) if ring not in rings]
         beside = [value for var, value in assign.values.items() if var not in late]
         beside += [dot.args[1].args[0] for _, dot in late.values()]
@@ -372,7 +369,7 @@ class Consumer(Partition):
         with self._turn(not first):
             for dot, name in dots.items():
                 self.line(f"{name} = start_product({self._operands(dot)})")
-            running = {} if first else self._start_late(sweep, late)
+            running = {} if first else self._start_late(late)
         self._read_ahead(beside)
         self._wait(len(running), [*dots.values()])
         self._release(early)
@@ -383,11 +380,11 @@ class Consumer(Partition):
             pinned = [value.text for value, e in done if value.dims and e.dtype == torch.float32]
             self._wait(len(running), pinned)
             self.line("keep_order(redo)")
-            self._finish_late(sweep, late, running)
+            self._finish_late(late, running)
         for var, (_, dot) in late.items():
             self.line(f"{var.value}_weights = paired({self._narrow(dot.args[1])})")
         self.statements([Assign({**assign.values, **{var: c for var, (c, _) in late.items()}})])
 
-    def _drain(self, sweep: Sweep, late: Mapping[Expr, tuple[Expr, Expr]]) -> None:
+    def _drain(self, late: Mapping[Expr, tuple[Expr, Expr]]) -> None:
         self.line("# the last tile's second product")
-        self._finish_late(sweep, late, self._start_late(sweep, late))
+        self._finish_late(late, self._start_late(late))

@@ -80,11 +80,6 @@ class Partition(TritonEmitter):
     def _has_32_bits(self, expr: Expr) -> bool:
         return expr.dtype == torch.int32 or (self.narrow and magnitude(expr) is not None)
 
-    def open_whole_axes(self) -> None:
-        for axis, tile in self.kernel.tiles.items():
-            if tile.place == "whole":
-                self._open(axis, None, tile.padded)
-
     def locate_item(self) -> None:
         """Find the item's place along each axis of the grid."""
         grid = list(self.design.grid)
