@@ -1,1 +1,1 @@
-"""Errors, settings and the disk cache."""
+"""Errors, settings, the disk cache and NVRTC."""
