@@ -28,6 +28,7 @@ class Verdict:
     draws: int = 0  # sets of inputs tried, the example included
     notes: tuple[str, ...] = ()  # whatever made the check weaker than usual
     out_of_memory: bool = False
+    random: bool = False  # whether the reference draws random numbers
 
     def __bool__(self) -> bool:
         return self.ok
@@ -98,6 +99,12 @@ def mask_level(values: torch.Tensor) -> float:
     return low / 4 if ordinary else -math.inf
 
 
+def rms(values: torch.Tensor) -> float:
+    """The root mean square, with NaN and infinities counted as zeros."""
+    squares = sum(_norm(_finite(part)) ** 2 for (part,) in chunks(_real(values)))
+    return math.sqrt(squares / max(values.numel(), 1))
+
+
 def chunks(*tensors: torch.Tensor) -> Iterator[Sequence[torch.Tensor]]:
     """Matching views of tensors of one shape, each small enough to convert to float64."""
     first = tensors[0]
@@ -137,12 +144,20 @@ class Pool:
     draws: list[_Draw] = field(default_factory=list)
 
     def add(
-        self, truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor, strict: bool = True
+        self,
+        truth: torch.Tensor,
+        eager: torch.Tensor,
+        candidate: torch.Tensor,
+        strict: bool = True,
+        least: float = 0.0,
     ) -> None:
-        """Unless `strict`, the candidate may misplace as many NaN and infinities as eager does."""
+        """Unless `strict`, the candidate may misplace as many NaN and infinities as eager does.
+
+        Errors are relative to `least` where the truth is smaller than that.
+        """
         self.exact = not is_inexact(eager.dtype)
         parts = [_real(tensor).to(eager.device) for tensor in (truth, eager, candidate)]
-        draw = _count(*parts) if self.exact else _measure(*parts)
+        draw = _count(*parts) if self.exact else _measure(parts[0], parts[1], parts[2], least)
         if strict and not self.exact:
             draw.eager.wrong = 0
         self.draws.append(draw)
@@ -227,7 +242,9 @@ def _count(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) ->
     return draw
 
 
-def _measure(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) -> _Draw:
+def _measure(
+    truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor, least: float
+) -> _Draw:
     info = torch.finfo(eager.dtype)
     # The truth's masks hold its own dtype's minimum. There, and past overflow, eager stands in.
     largest = min(info.max, 1e30)
@@ -240,7 +257,8 @@ def _measure(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) 
         count += int(counted.sum())
     # Results near underflow have no relative accuracy, and a GPU may flush them to zero.
     floor = info.tiny if info.tiny > 1e-10 else max(info.tiny / info.eps, 1e-150)
-    draw = _Draw(max(count, min(eager.numel(), 1)), max(math.sqrt(squares / max(count, 1)), floor))
+    typical = max(math.sqrt(squares / max(count, 1)), floor, least)
+    draw = _Draw(max(count, min(eager.numel(), 1)), typical)
 
     for parts in chunks(truth, eager, candidate):
         true, given, got = (part.double() for part in parts)

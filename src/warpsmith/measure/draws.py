@@ -77,8 +77,7 @@ def _ordinary(part: torch.Tensor, level: float) -> torch.Tensor:
 
 def _style(tensor: torch.Tensor) -> _Style | None:
     """None for a tensor that keeps the example's values."""
-    # Dynamo passes Python floats in this form, and specialises on them.
-    wrapped = tensor.ndim == 0 and tensor.dtype == torch.float64 and tensor.is_cpu
+    wrapped = trees.is_wrapped_float(tensor)
     is_float = tensor.dtype in FLOATS or tensor.dtype in FP8
     if not is_float or wrapped or not trees.is_plain(tensor) or not tensor.numel():
         return None

@@ -1,4 +1,4 @@
-"""Everything that can be observed of one call: results, writes and aliasing."""
+"""Everything that can be observed of one call: results, writes, aliasing and gradients."""
 
 import contextlib
 from collections.abc import Callable, Collection, Hashable
@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from warpsmith.measure import state, trees
+from warpsmith.measure import gradients, state, trees
 from warpsmith.measure.compare import mismatch
+from warpsmith.measure.gradients import Backward, Tensors
 from warpsmith.measure.widen import Choice, Widened
 
 
@@ -20,10 +21,12 @@ class Outcome:
     aliases: dict[str, str] = field(default_factory=dict)  # from an output to what it is a view of
     choices: dict[str, Choice] = field(default_factory=dict)  # outputs that are arg-reductions
     random: bool = False
+    gradients: Tensors = field(default_factory=dict)
+    cotangents: Tensors = field(default_factory=dict)  # that the gradients were taken with
 
     @property
     def values(self) -> dict[str, torch.Tensor]:
-        return self.outputs | self.written
+        return self.outputs | self.written | self.gradients
 
     def addresses(self) -> set[Hashable]:
         """Where the outputs that should be fresh memory lie."""
@@ -39,12 +42,14 @@ def observe(
     find_state: Callable[[], dict[str, torch.Tensor]],
     mode: Widened | None = None,
     watched: Collection[str] = (),
+    backward: Backward | None = None,
 ) -> Outcome:
     """Call the program on a copy of the inputs, and restore the snapshot afterwards.
 
     Under `mode` the call is the truth, and `watched` names the inputs and state to read back.
     """
-    arguments = trees.cloned(inputs)
+    arguments = gradients.marked(inputs, backward.leaves if backward else ())
+    sources = trees.tensors(arguments, "input") | find_state() if backward else {}
     before = trees.tensors(inputs, "input") | {
         name: original
         for name, tensor in find_state().items()
@@ -53,7 +58,11 @@ def observe(
     state.seed_all(seed)
     generators = state.random_state()
     try:
-        with mode.active(arguments) if mode else contextlib.nullcontext():
+        torch.clear_autocast_cache()  # a weight that was cast without autograd has no history
+        with (
+            torch.set_grad_enabled(backward is not None),
+            mode.active(arguments) if mode else contextlib.nullcontext(),
+        ):
             result = trees.call(program, arguments)
         outcome = Outcome(random=state.random_state() != generators)
         for path, node in trees.walk(result, "output"):
@@ -63,6 +72,8 @@ def observe(
                 outcome.outputs[path] = torch.tensor(node, dtype=torch.float64, device="cpu")
             elif isinstance(node, int | str):
                 outcome.constants[path] = node
+        if backward:
+            _differentiate(outcome, sources, backward, seed, mode)
         after = trees.tensors(arguments, "input") | find_state()
         if mode:
             outcome.written = {n: mode.twin(after[n]).clone() for n in watched if n in after}
@@ -83,6 +94,15 @@ def observe(
         snapshot.restore()
 
 
+def _differentiate(
+    outcome: Outcome, sources: Tensors, backward: Backward, seed: int, mode: Widened | None
+) -> None:
+    leaves = {name: sources[name] for name in backward.leaves if name in sources}
+    outcome.cotangents = backward.cotangents or gradients.draw_cotangents(outcome.outputs, seed)
+    outcome.gradients = gradients.differentiate(outcome.outputs, leaves, outcome.cotangents, mode)
+    outcome.outputs = {path: tensor.detach() for path, tensor in outcome.outputs.items()}
+
+
 def difference(eager: Outcome, candidate: Outcome) -> str:
     """The first difference in anything but the values of tensors; empty if there is none."""
     for path in eager.outputs | candidate.outputs:
@@ -98,9 +118,17 @@ def difference(eager: Outcome, candidate: Outcome) -> str:
             return f"eager writes to {name}, and the candidate does not"
         if name not in eager.written:
             return f"the candidate writes to {name}, and eager does not"
+    found_values = candidate.values
     for path, tensor in eager.values.items():
-        if reason := mismatch(tensor, candidate.values[path]):
+        if path in found_values and (reason := mismatch(tensor, found_values[path])):
             return f"{path} {reason}"
+    # Compiled code gives zeros where eager gives None, and the other way round.
+    for path, tensor in eager.gradients.items():
+        if path not in candidate.gradients and tensor.any():
+            return f"{path} is missing"
+    for path, tensor in candidate.gradients.items():
+        if path not in eager.gradients and tensor.any():
+            return f"{path} is not zero, and eager has none"
     for path in eager.outputs:
         expected, found = (side.aliases.get(path, "nothing") for side in (eager, candidate))
         if found != expected:

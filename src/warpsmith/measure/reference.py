@@ -1,20 +1,23 @@
 """The reference side of a verification: eager's outcome, and the best truth to be had."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from warpsmith.base.errors import InputError, Unsupported
-from warpsmith.measure import memory, state, trees
+from warpsmith.measure import gradients, memory, state, trees
 from warpsmith.measure.compare import Pool, mismatch, slack
+from warpsmith.measure.gradients import Backward, Tensors
 from warpsmith.measure.outcome import Outcome, observe
 from warpsmith.measure.slices import Slicing, find_slicing
 from warpsmith.measure.widen import FLOATS, FP8, Widened
 
 GROSS = 0.25  # an eager result this far from the truth holds little but noise
+NO_GRADIENT = "no result of the reference has a gradient, so none was compared"
 _FLOAT64_ELEMENTS = 2**22  # past this, a 16-bit program gets a float32 truth
 _WITHOUT_TRUTH = 8  # times the usual slack, since eager's own error is then unknown
 
@@ -25,12 +28,14 @@ class Baseline:
     seed: int
     eager: Outcome
     truth: Outcome
+    floors: dict[str, float] = field(default_factory=dict)  # for gradients that are only noise
 
     @property
     def nbytes(self) -> int:
         held = [
             *trees.tensors(self.inputs, "").values(),
             *self.eager.values.values(),
+            *self.eager.cotangents.values(),
             *self.truth.values.values(),
             *(choice.values for choice in self.truth.choices.values()),
         ]
@@ -38,15 +43,24 @@ class Baseline:
 
 
 class Reference:
-    """Settles on the example how the truth is computed, and then computes it for any inputs."""
+    """Settles on the example how the truth is computed, and then computes it for any inputs.
+
+    With `differentiated`, the paths of some inputs, the gradients of those and of the trainable
+    parameters are part of each outcome.
+    """
 
     def __init__(
-        self, program: Callable[..., Any], example: trees.Arguments, memory_limit: int | None
+        self,
+        program: Callable[..., Any],
+        example: trees.Arguments,
+        memory_limit: int | None,
+        differentiated: Sequence[str] | None = None,
     ) -> None:
         # A compiled program is never the reference.
         program = getattr(program, "_orig_mod", program)
         self.program = getattr(program, "_torchdynamo_orig_callable", program)
         self.example, self.memory_limit = example, memory_limit
+        self.differentiated, self._trainable = differentiated, gradients.trainable(self.program)
         given = [*trees.tensors(example, "").values(), *self.find_state().values()]
         self.elements = sum(tensor.numel() for tensor in given)
         self.device = next((t.device for t in given if not t.is_cpu), torch.device("cpu"))
@@ -80,7 +94,29 @@ class Reference:
 
     def baseline(self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot) -> Baseline:
         eager = self._eager(inputs, seed, snapshot)
-        return Baseline(inputs, seed, eager, self._truth(inputs, seed, snapshot, eager))
+        return self._paired(inputs, seed, eager, self._truth(inputs, seed, snapshot, eager))
+
+    def backward(self, cotangents: Tensors | None) -> Backward | None:
+        if self.differentiated is None:
+            return None
+        return Backward((*self.differentiated, *self._trainable), cotangents)
+
+    def run(
+        self,
+        seed: int,
+        snapshot: state.Snapshot,
+        inputs: trees.Arguments,
+        cotangents: Tensors | None = None,
+    ) -> Outcome:
+        """Eager, in one piece."""
+        backward = self.backward(cotangents)
+        return observe(self.program, inputs, seed, snapshot, self.find_state, backward=backward)
+
+    def _paired(
+        self, inputs: trees.Arguments, seed: int, eager: Outcome, truth: Outcome
+    ) -> Baseline:
+        floors = gradients.noise_floors(truth.gradients, eager.gradients, self.slack())
+        return Baseline(inputs, seed, eager, truth, floors)
 
     def example_baseline(self, seed: int, snapshot: state.Snapshot) -> Baseline:
         if self._settled:
@@ -92,17 +128,14 @@ class Reference:
     def _settle(self, seed: int, snapshot: state.Snapshot) -> Baseline:
         """The example's baseline, by the first of float64, float32, slices and eager that works."""
         eager, peak = self._first_eager(seed, snapshot)
-        room = self.memory_limit or 0.8 * memory.available_bytes(self.device)
+        if self.differentiated is not None and not eager.gradients:
+            self.notes.append(NO_GRADIENT)
         failure = "it does not fit in memory"
-        for wide, pieces in self._ways():
-            # A CPU does not refuse an allocation that is too large; the process is killed later.
-            if peak * wide.itemsize / self._itemsize > room * pieces:
-                continue
-            if pieces > 1 and not self._slice(pieces, seed, snapshot):
-                break
+        for wide in self._attempts(seed, snapshot, eager, peak):
             self.wide = wide
             try:
-                return Baseline(self.example, seed, eager, self._first_truth(seed, snapshot, eager))
+                truth = self._first_truth(seed, snapshot, eager)
+                return self._paired(self.example, seed, eager, truth)
             except Exception as error:
                 if not memory.is_out_of_memory(error):
                     failure = summary(error)
@@ -111,7 +144,26 @@ class Reference:
             memory.release()
         self.wide = None
         self.notes.append(f"judged against eager alone, as no wider run was possible: {failure}")
-        return Baseline(self.example, seed, eager, eager)
+        return self._paired(self.example, seed, eager, eager)
+
+    def _attempts(
+        self, seed: int, snapshot: state.Snapshot, eager: Outcome, peak: int
+    ) -> Iterator[torch.dtype]:
+        """The ways that may fit, each with its slicing set."""
+        room = self.memory_limit or 0.8 * memory.available_bytes(self.device)
+        tried_whole = False
+        for wide, pieces in self._ways():
+            # A CPU does not refuse an allocation that is too large; the process is killed later.
+            if peak * wide.itemsize / self._itemsize > room * pieces:
+                continue
+            if pieces > 1 and not self._slice(pieces, seed, snapshot, eager):
+                break
+            tried_whole |= pieces == 1
+            yield wide
+        # The estimate is high for a program that keeps its largest tensors in float32 already.
+        if self.device.type == "cuda" and not (tried_whole or self.memory_limit):
+            self.slicing = None
+            yield wide
 
     def _ways(self) -> list[tuple[torch.dtype, int]]:
         """Dtypes for the truth, best first, each with the number of pieces to cut the run into."""
@@ -130,6 +182,8 @@ class Reference:
             return outcomes[0], peak or 0
         except Exception as error:
             if not memory.is_out_of_memory(error):
+                if self._spare_inputs(seed, snapshot):
+                    return self._first_eager(seed, snapshot)
                 raise InputError(f"the reference fails on its inputs: {summary(error)}") from error
         memory.release()
         # The finest cut comes first: nothing tells how far from fitting the program is.
@@ -138,13 +192,34 @@ class Reference:
         self.eager_fits = False
         return self._eager(self.example, seed, snapshot), 0
 
-    def _slice(self, pieces: int, seed: int, snapshot: state.Snapshot) -> bool:
-        self.slicing = find_slicing(
-            lambda inputs: observe(self.program, inputs, seed, snapshot, self.find_state),
-            self.example,
-            pieces,
-            slack(*self.involved),
-        )
+    def _spare_inputs(self, seed: int, snapshot: state.Snapshot) -> bool:
+        """Leave out the inputs that eager will not differentiate by, if there are any such.
+
+        Those are, for instance, class weights, running statistics, and what is written in place.
+        """
+
+        def works(paths: Sequence[str]) -> bool:
+            self.differentiated = paths
+            try:
+                self.run(seed, snapshot, self.example)
+            except Exception:
+                return False
+            return True
+
+        wanted = self.differentiated
+        if not wanted or not works(()):
+            return False
+        refused = [path for path in wanted if not works([path])]
+        self.differentiated = [path for path in wanted if path not in refused]
+        if refused:
+            self.notes.append(f"eager refuses a gradient for {', '.join(refused)}")
+        return bool(refused)
+
+    def _slice(
+        self, pieces: int, seed: int, snapshot: state.Snapshot, whole: Outcome | None = None
+    ) -> bool:
+        run = functools.partial(self.run, seed, snapshot)
+        self.slicing = find_slicing(run, self.example, pieces, slack(*self.involved), whole)
         return self.slicing is not None
 
     def _first_truth(self, seed: int, snapshot: state.Snapshot, eager: Outcome) -> Outcome:
@@ -159,16 +234,17 @@ class Reference:
                 truth, distance = rounded, closer
             else:
                 self.kept = usual
-        if eager.random and distance > _WITHOUT_TRUTH * self.slack():
+        # Other masks barely move a loss, but they show in its gradients.
+        backward = gradients.distance(truth.gradients, eager.gradients)
+        near = _WITHOUT_TRUTH * self.slack()
+        if eager.random and (distance > near or backward > max(near, 1e-3)):
             raise Unsupported("it draws other random numbers in a wider dtype")
-        if distance > GROSS:
+        if (distance := max(distance, backward)) > GROSS:
             self.notes.append(f"eager itself is off by {distance:.0%}, so the check is weak")
         return truth
 
     def _eager(self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot) -> Outcome:
-        def run(part: trees.Arguments) -> Outcome:
-            return observe(self.program, part, seed, snapshot, self.find_state)
-
+        run = functools.partial(self.run, seed, snapshot)
         return run(inputs) if self.eager_fits or not self.slicing else self.slicing.run(run, inputs)
 
     def _truth(
@@ -180,23 +256,28 @@ class Reference:
         integers = [t for t in eager.outputs.values() if not t.is_floating_point()]
         sizes = set() if self.slicing else {tensor.numel() for tensor in integers}
 
-        def run(part: trees.Arguments) -> Outcome:
+        def run(part: trees.Arguments, cotangents: Tensors | None) -> Outcome:
             mode = Widened(wide, self.working, self.kept, sizes)
+            backward = self.backward(cotangents)
             outcome = observe(
-                self.program, part, seed, snapshot, self.find_state, mode, eager.written
+                self.program, part, seed, snapshot, self.find_state, mode, eager.written, backward
             )
             self._casts |= mode.casts
             self.involved |= mode.casts
             self.restricts_inputs |= mode.restricts_inputs
             return outcome
 
-        truth = self.slicing.run(run, inputs) if self.slicing else run(inputs)
+        given = eager.cotangents
+        truth = self.slicing.run(run, inputs, given) if self.slicing else run(inputs, given)
         # A shape that depends on the data, as that of nonzero does, can differ by rounding.
+        true = truth.values
         unmatched = {
             path: tensor
             for path, tensor in eager.values.items()
-            if path not in truth.values or mismatch(tensor, truth.values[path], values_only=True)
+            if path not in true or mismatch(tensor, true[path], values_only=True)
         }
+        if unmatched.keys() & given.keys() and eager.gradients:  # their cotangents do not fit
+            truth.gradients = dict(eager.gradients)
         return dataclasses.replace(truth, written=truth.written | unmatched)
 
 
@@ -206,12 +287,12 @@ def summary(error: Exception) -> str:
 
 
 def _distance(truth: Outcome, eager: Outcome) -> float:
-    """Eager's largest error in norm."""
-    worst = 0.0
-    for path, tensor in eager.values.items():
+    """Eager's largest error in norm, gradients aside."""
+    worst, true = 0.0, truth.values
+    for path, tensor in (eager.outputs | eager.written).items():
         if path not in truth.choices:
             pool = Pool(path, 0.0)
-            pool.add(truth.values[path], tensor, tensor)
+            pool.add(true[path], tensor, tensor)
             worst = max(worst, pool.errors("eager")[0])
     return worst
 

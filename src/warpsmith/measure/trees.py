@@ -98,6 +98,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return ordinary and tensor.layout == torch.strided and not special and not tensor.is_neg()
 
 
+def is_wrapped_float(tensor: torch.Tensor) -> bool:
+    """Dynamo passes Python floats in this form, and specialises on them."""
+    return tensor.ndim == 0 and tensor.dtype == torch.float64 and tensor.is_cpu
+
+
 def storage_key(tensor: torch.Tensor) -> Hashable:
     return tensor.device, tensor.untyped_storage().data_ptr()
 

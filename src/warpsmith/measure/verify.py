@@ -1,6 +1,7 @@
 """Does a candidate compute what a reference computes?"""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError
-from warpsmith.measure import memory, state, trees
+from warpsmith.measure import gradients, memory, state, trees
 from warpsmith.measure.compare import MOST_DRAWS, Pool, Verdict
 from warpsmith.measure.draws import Draws
 from warpsmith.measure.outcome import Outcome, difference, observe
@@ -29,12 +30,16 @@ def verify(
     candidate: Callable[..., Any],
     inputs: trees.Arguments,
     *,
+    training: bool = False,
     draws: int | None = None,
     scales: Sequence[float] = SCALES,
     seed: int = 0,
     memory_limit: int | None = None,
 ) -> Verdict:
-    """Judge the candidate, without autograd, on the example and on fresh inputs like it.
+    """Judge the candidate on the example and on fresh inputs like it.
+
+    With `training`, the gradient of every float input and trainable parameter is judged too, under
+    random cotangents that all sides share. Otherwise both sides run without autograd.
 
     `inputs` is a tuple, or a dict of keyword arguments. Floats are redrawn `draws` times at their
     own magnitude and at each standard deviation in `scales`: by default twice, or once for a large
@@ -44,7 +49,13 @@ def verify(
     A candidate that raises gets a false verdict. Inputs, state and random state are left alone.
     """
     verifier = Verifier(
-        reference, inputs, draws=draws, scales=scales, seed=seed, memory_limit=memory_limit
+        reference,
+        inputs,
+        differentiated=gradients.float_inputs(inputs) if training else None,
+        draws=draws,
+        scales=scales,
+        seed=seed,
+        memory_limit=memory_limit,
     )
     return verifier.check(candidate, last=True)
 
@@ -52,7 +63,8 @@ def verify(
 class Verifier:
     """Judges several candidates against one reference, which must not change in between.
 
-    The reference's results are computed once, as far as they fit in 2 GiB.
+    The reference's results are computed once, as far as they fit in 2 GiB. `differentiated` holds
+    paths such as "input[0]": if it is given, gradients are judged, of those and of the parameters.
     """
 
     def __init__(
@@ -60,6 +72,7 @@ class Verifier:
         reference: Callable[..., Any],
         inputs: trees.Arguments,
         *,
+        differentiated: Sequence[str] | None = None,
         draws: int | None = None,
         scales: Sequence[float] = SCALES,
         seed: int = 0,
@@ -70,13 +83,18 @@ class Verifier:
             raise InputError(f"draws must not be negative, got {draws}")
         if not all(0 < scale < math.inf for scale in scales):
             raise InputError(f"scales must be positive and finite, got {tuple(scales)}")
-        self.reference = Reference(reference, trees.as_arguments(inputs), memory_limit)
+        training = differentiated is not None
+        if training and torch.is_inference_mode_enabled():
+            raise InputError("gradients cannot be verified under torch.inference_mode()")
+        inputs = trees.as_arguments(inputs)
+        self.reference = Reference(reference, inputs, memory_limit, differentiated)
         self.seed = seed
         with torch.no_grad():
             self._source = Draws(inputs)
         sizes = self._source.magnitudes
         usual = 1 if self.reference.elements > _LARGE else 2
-        self.draws = (usual if draws is None else draws) if sizes else 0
+        # In training, even a draw of the same integers has fresh cotangents.
+        self.draws = (usual if draws is None else draws) if sizes or training else 0
         # A scale that every input already has would only repeat the first.
         others = [s for s in scales if not all(s / 1.5 < size < s * 1.5 for size in sizes)]
         self.scales: list[Scale] = [None, *others] if self.draws else [None]
@@ -86,9 +104,7 @@ class Verifier:
     def check(self, candidate: Callable[..., Any], *, last: bool = False) -> Verdict:
         """`last` says that no other candidate follows, so that nothing is kept for one."""
         _require_callable("candidate", candidate)
-        # A candidate's other attributes may be compiled code and buffers that it needs to keep.
-        theirs = _module_state(candidate)
-        snapshot = state.Snapshot([*state.owned(self.reference.program).values(), *theirs])
+        snapshot = self.snapshot(candidate)
         with state.random_state_kept(), torch.no_grad():
             trial = _Trial(self, candidate, snapshot, keep=not last)
             try:
@@ -106,8 +122,29 @@ class Verifier:
         if verdict.out_of_memory:
             memory.release()
         return dataclasses.replace(
-            verdict, truth=self.reference.description, draws=trial.count, notes=tuple(notes)
+            verdict,
+            truth=self.reference.description,
+            draws=trial.count,
+            notes=tuple(notes),
+            random=trial.random,
         )
+
+    def snapshot(self, candidate: Callable[..., Any]) -> state.Snapshot:
+        # A candidate's other attributes may be compiled code and buffers that it needs to keep.
+        theirs = _module_state(candidate)
+        return state.Snapshot([*state.owned(self.reference.program).values(), *theirs])
+
+    def observe(
+        self,
+        candidate: Callable[..., Any],
+        inputs: trees.Arguments,
+        seed: int,
+        snapshot: state.Snapshot,
+        cotangents: gradients.Tensors,
+    ) -> Outcome:
+        find_state = functools.partial(_state_like, self.reference, candidate)
+        backward = self.reference.backward(cotangents)
+        return observe(candidate, inputs, seed, snapshot, find_state, backward=backward)
 
     def baseline(self, scale: Scale, index: int, snapshot: state.Snapshot, keep: bool) -> Baseline:
         """Draw number `index` at a scale. The example is the first at its own magnitude."""
@@ -164,7 +201,7 @@ class _Trial:
         self.count = 0
         self.random = False
         # The last results stay alive, so that fresh ones cannot have their addresses.
-        self._previous: list[tuple[Outcome, set[Hashable]]] = []
+        self._previous: list[tuple[gradients.Tensors, set[Hashable]]] = []
 
     def run(self) -> Verdict:
         verifier = self.verifier
@@ -218,42 +255,48 @@ class _Trial:
                         f"the value chosen by {path}" if path in baseline.truth.choices else path
                     )
                     pools[path] = Pool(label + where, slack)
-                pools[path].add(truth, eager, candidate, strict=is_example)
+                least = baseline.floors.get(path, 0.0)
+                pools[path].add(truth, eager, candidate, is_example, least)
 
     def _call(self, baseline: Baseline) -> Outcome:
         try:
-            return observe(
-                self.candidate, baseline.inputs, baseline.seed, self.snapshot, self._find_state
+            return self.verifier.observe(
+                self.candidate,
+                baseline.inputs,
+                baseline.seed,
+                self.snapshot,
+                baseline.eager.cotangents,
             )
         except Exception as error:
             if memory.is_out_of_memory(error):
                 raise _Rejected("the candidate ran out of memory", out_of_memory=True) from None
             raise _Rejected(f"the candidate raised {summary(error)}") from None
 
-    def _find_state(self) -> dict[str, torch.Tensor]:
-        """The reference's state, or under each name the candidate's own copy if it has one."""
-        ours = self.verifier.reference.find_state()
-        theirs = state.owned_tensors(self.candidate)
-        shared = {id(tensor) for tensor in theirs.values()}
-        for name, tensor in ours.items():
-            if id(tensor) not in shared:
-                alike = (t for key, t in theirs.items() if f".{key}".endswith(f".{name}"))
-                ours[name] = theirs.get(name, next(alike, tensor))
-        return ours
-
     def _reused(self, eager: Outcome, got: Outcome) -> str:
-        current = [(outcome, outcome.addresses()) for outcome in (eager, got)]
+        current = [(outcome.outputs, outcome.addresses()) for outcome in (eager, got)]
         repeats = [now & then for (_, now), (_, then) in zip(current, self._previous)]
-        constant = repeats and repeats[0] and self._previous[0][0] is not eager
+        constant = repeats and repeats[0] and self._previous[0][0] is not eager.outputs
         self._previous = current
         if repeats and repeats[1] and not constant:
             return "a call of the candidate overwrites the results of the call before"
         return ""
 
 
+def _state_like(reference: Reference, candidate: Callable[..., Any]) -> dict[str, torch.Tensor]:
+    """The reference's state, or under each name the candidate's own copy if it has one."""
+    ours, theirs = reference.find_state(), state.owned_tensors(candidate)
+    shared = {id(tensor) for tensor in theirs.values()}
+    for name, tensor in ours.items():
+        if id(tensor) not in shared:
+            alike = (t for key, t in theirs.items() if f".{key}".endswith(f".{name}"))
+            ours[name] = theirs.get(name, next(alike, tensor))
+    return ours
+
+
 def _comparable(path: str, baseline: Baseline, got: Outcome) -> list[torch.Tensor]:
     """Truth, eager and candidate; for an arg-reduction, the true values at their indices."""
-    tensors = [outcome.values[path] for outcome in (baseline.truth, baseline.eager, got)]
+    tensors = [outcome.values[path] for outcome in (baseline.truth, baseline.eager)]
+    tensors.append(got.values.get(path, tensors[1]))  # absent only where eager's is all zeros
     if choice := baseline.truth.choices.get(path):
         truth, eager, candidate = map(choice.values_at, tensors)
         if truth is not None and eager is not None:

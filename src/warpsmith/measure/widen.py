@@ -96,7 +96,8 @@ class Widened(TorchFunctionMode):
         if tensor.dtype not in self._dtypes:
             return tensor
         if id(tensor) not in self._twins:
-            self._twins[id(tensor)] = tensor, self._make_twin(tensor)
+            twin = self._make_twin(tensor.detach()).requires_grad_(tensor.requires_grad)
+            self._twins[id(tensor)] = tensor, twin
         return self._twins[id(tensor)][1]
 
     def _make_twin(self, tensor: torch.Tensor) -> torch.Tensor:
