@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from warpsmith.base.errors import InputError, Unsupported, VerificationError, WarpsmithError
 
 if TYPE_CHECKING:
-    from warpsmith.api import kernel, load, optimize, verify
+    from warpsmith.api import kernel, load, loss_only, optimize, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "__version__",
     "kernel",
     "load",
+    "loss_only",
     "optimize",
     "verify",
 ]

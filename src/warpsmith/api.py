@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 from warpsmith.measure.verify import verify
 
 if TYPE_CHECKING:
+    import torch
+
     from warpsmith.planner.module import Optimized
 
-__all__ = ["kernel", "load", "optimize", "verify"]
+__all__ = ["kernel", "load", "loss_only", "optimize", "verify"]
 
 DEFAULT_BUDGET = 300.0
 
@@ -31,7 +33,7 @@ def optimize(
         budget: seconds for the search. A plan that is under way when they end is finished.
         progress: receives a line of text at each step.
         plans: names among "eager", "warpsmith", "warpsmith+inductor" and "torch.compile".
-        training: not supported yet.
+        training: verify gradients too, time forward plus backward, and serve calls that need them.
 
     Returns:
         A module that shares the model's parameters and methods, with `report` and `save(path)`.
@@ -56,6 +58,19 @@ def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> "Optimized"
     fast = module.wrap(wrapped, *saved.read(path, module.original(wrapped)))
     module.warn_of_taken_names(fast)
     return fast
+
+
+def loss_only(
+    model: "torch.nn.Module", loss: "Callable[[Any], torch.Tensor] | None" = None
+) -> "torch.nn.Module":
+    """A module that shares the model's parameters, takes its arguments and returns only its loss.
+
+    The logits then need not be stored. By default the loss is the result's `loss`, as a Hugging
+    Face model gives when it is passed labels; `loss` computes it from the result instead.
+    """
+    from warpsmith.programs.loss import LossOnly
+
+    return LossOnly(model, loss)
 
 
 def kernel(text: str) -> Any:

@@ -243,7 +243,7 @@ def test_searches_neither_exhaust_each_other_nor_reset_the_users_dynamo(inductor
         ({"plans": ["fastest"]}, "unknown plan 'fastest': choose from eager"),
         ({"plans": "eager"}, "list of names"),
         ({"progress": True}, "progress"),
-        ({"training": True}, "not supported yet"),
+        ({"training": "yes"}, "True or False"),
     ],
 )
 def test_bad_input_is_named(arguments, words):

@@ -52,6 +52,7 @@ def load(
     small: bool,
     for_gpu: bool = False,
     shapes_only: bool = False,
+    training: bool = False,
 ) -> "Loaded":
     from warpsmith.programs import loader
     from warpsmith.programs.request import Request, device_named, dtype_named
@@ -59,6 +60,6 @@ def load(
     floats = None if dtype is None else dtype_named(dtype, floats_only=True)
     given = tuple(shape or ()), tuple(numbers or ())
     request = Request(
-        device_named(device), floats, batch, length, *given, small, for_gpu, shapes_only
+        device_named(device), floats, batch, length, *given, small, for_gpu, shapes_only, training
     )
     return loader.load(program, request)

@@ -20,6 +20,9 @@ def optimize(
         typer.Option(help="Some of eager,warpsmith,warpsmith+inductor,torch.compile."),
     ] = None,
     save: Annotated[Path | None, typer.Option(help="Write the plan, for warpsmith.load.")] = None,
+    training: Annotated[
+        bool, typer.Option("--training", help="Verify gradients, and time forward plus backward.")
+    ] = False,
     as_json: flags.Json = False,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -36,7 +39,9 @@ def optimize(
             from warpsmith import api
             from warpsmith.planner.search import NoPlanError
 
-            loaded = flags.load(program, device, dtype, batch, length, shape, numbers, small)
+            loaded = flags.load(
+                program, device, dtype, batch, length, shape, numbers, small, training=training
+            )
             if save and not save.absolute().parent.is_dir():
                 raise InputError(f"cannot save to {save}: there is no folder {save.parent}")
             if budget is None:
@@ -49,6 +54,7 @@ def optimize(
                     budget=budget,
                     progress=progress,
                     plans=None if plans is None else [name.strip() for name in plans.split(",")],
+                    training=training,
                 )
                 report = fast.warpsmith_report
             except NoPlanError as error:

@@ -5,6 +5,7 @@ cap changes nothing, and a 16-bit residual stream rounds a missing bias away.
 """
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -13,9 +14,10 @@ import torch
 
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.backend import Region, watch_regions
-from warpsmith.measure import trees
+from warpsmith.measure import chance, gradients, trees
 from warpsmith.measure.draws import Draws
-from warpsmith.measure.verify import SCALES, Verdict, Verifier, verify
+from warpsmith.measure.reference import NO_GRADIENT
+from warpsmith.measure.verify import SCALES, Verdict, Verifier
 from warpsmith.planner.example import Example
 from warpsmith.report.optimize import PlanRecord
 
@@ -56,7 +58,8 @@ class Checks:
             seconds = math.inf if example.device.type == "cpu" else 0.0
         self._full_regions = _FULL_CHECK * seconds <= budget / 2
         full_whole = _FULL_CHECK * seconds <= budget / 4
-        self._verifier = Verifier(example.program, example.inputs, draws=None if full_whole else 0)
+        self._example, self._draws = example, None if full_whole else 0
+        self._verifier = self._whole_verifier()
         self.notes: list[str] = []
         if not full_whole:
             regions = "" if self._full_regions else ", and regions on one set of values"
@@ -65,7 +68,34 @@ class Checks:
             )
 
     def whole(self, candidate: Callable[..., Any]) -> Verdict:
-        return self._verifier.check(candidate)
+        verdict = self._verifier.check(candidate)
+        if verdict or verdict.out_of_memory or not (verdict.random and self._example.training):
+            return verdict
+        return self._with_other_masks(candidate)
+
+    def _whole_verifier(self) -> Verifier:
+        """Only the gradients that the example asks for: any others would make another graph."""
+        example = self._example
+        wanted = gradients.marked_inputs(example.inputs) if example.training else None
+        return Verifier(example.program, example.inputs, differentiated=wanted, draws=self._draws)
+
+    def _with_other_masks(self, candidate: Callable[..., Any]) -> Verdict:
+        """The graph that will run is judged in distribution, and its likeness without dropout
+        by the usual rule. Each region has been judged under its own masks."""
+        if not (spread := chance.check_distribution(self._verifier, candidate)):
+            return spread
+        note = (
+            "a plan that draws other random numbers than eager was compared with it in "
+            f"distribution, over {chance.RUNS} seeds"
+        )
+        with chance.dropout_off(self._example.program):
+            exact = self._whole_verifier().check(candidate, last=True)
+        if exact.random and not exact:
+            return dataclasses.replace(spread, notes=(f"{note}, as eval mode leaves it random",))
+        if not exact:
+            return dataclasses.replace(exact, reason=f"with dropout off, {exact.reason}")
+        notes = (*exact.notes, f"{note}, and value by value with dropout off")
+        return dataclasses.replace(exact, notes=notes)
 
     def whole_suffices(self, plan: PlanRecord, calls: list[RegionCall]) -> bool:
         """Whether a short budget may skip the check of a region that is the whole program.
@@ -79,8 +109,16 @@ class Checks:
 
     def region(self, region: Region, args: tuple[Any, ...]) -> Verdict:
         if self._full_regions:
-            return verify(region.reference, region, args)
+            return self._region(region, args, None)
         # The check of the whole covers the real values; a cap only shows on large ones.
         with contextlib.suppress(InputError):  # the operations accept only some values
-            return verify(region.reference, region, Draws(args).draw(max(SCALES), 0), draws=0)
-        return verify(region.reference, region, args, draws=0)
+            return self._region(region, Draws(args).draw(max(SCALES), 0), 0)
+        return self._region(region, args, 0)
+
+    def _region(self, region: Region, args: trees.Arguments, draws: int | None) -> Verdict:
+        wanted = gradients.float_inputs(args) if self._example.training else None
+        verifier = Verifier(region.reference, args, differentiated=wanted, draws=draws)
+        verdict = verifier.check(region, last=True)
+        # Masks and positions are regions too.
+        notes = tuple(note for note in verdict.notes if note != NO_GRADIENT)
+        return dataclasses.replace(verdict, notes=notes)

@@ -7,8 +7,11 @@ know every global, attribute and hook that the trace read, and the bytecode repl
 """
 
 import builtins
+import contextlib
+import importlib
 import inspect
 import itertools
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -34,12 +37,34 @@ _SETTINGS = {
 # `generate` alone needs several: a prompt and a step, each at a fixed size and then at any size.
 _RECOMPILES = 32
 _CAN_ISOLATE = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+_DRAWS = re.compile(r"(bernoulli|normal|uniform|rand|randn|randint)(_|_like)?")
 _serial = itertools.count()
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """What `torch.compile` does with a graph by default."""
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)  # type: ignore[arg-type]
+
+
+def eager_random_numbers(graph: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:
+    """Have Inductor draw what eager would, so that the plan can be compared value by value.
+
+    That costs little for draws such as stochastic depth's, but dropout is worth fusing.
+    """
+    calls = [
+        (getattr(node.target, "__name__", str(node.target)), node)
+        for node in graph.graph.nodes
+        if node.op in ("call_function", "call_method")
+    ]
+    drops = any(_is_active(node) for name, node in calls if "dropout" in name)
+    if drops or not any(_DRAWS.fullmatch(name) for name, _ in calls):
+        return contextlib.nullcontext()
+    return importlib.import_module("torch._inductor.config").patch(fallback_random=True)
+
+
+def _is_active(dropout: torch.fx.Node) -> bool:
+    given = dict(zip(("p", "training"), dropout.args[1:])) | dict(dropout.kwargs)
+    return bool(given.get("p", True) and given.get("training", True))
 
 
 def _enter(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

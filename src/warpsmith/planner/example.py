@@ -1,5 +1,6 @@
 """The user's example call, and what one eager run of it shows."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError
-from warpsmith.measure import memory, state, trees
+from warpsmith.measure import gradients, memory, state, trees
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
@@ -33,27 +34,34 @@ class Example:
     program: Callable[..., Any]
     inputs: trees.Arguments
     device: torch.device
+    training: bool = False  # then a call is a forward and a backward pass
     eager_seconds: float | None = None  # None if eager runs out of memory
     used_up: bool = True  # whether a call changes its inputs so that it cannot be repeated
 
     @classmethod
-    def examine(cls, program: Callable[..., Any], inputs: Any) -> "Example":
+    def examine(cls, program: Callable[..., Any], inputs: Any, training: bool) -> "Example":
         inputs = trees.as_arguments(inputs)
         tensors = [*trees.tensors(inputs, "").values(), *state.owned_tensors(program).values()]
         if any(tensor.is_meta for tensor in tensors):
             raise InputError("a tensor is on the meta device: plans are verified on real values")
-        example = cls(program, inputs, device_of(tensors))
+        if training and not any(tensor.requires_grad for tensor in tensors):
+            inputs = gradients.marked(inputs, gradients.float_inputs(inputs))
+        example = cls(program, inputs, device_of(tensors), training)
         example.used_up = any(_is_object(node) for _, node in trees.walk(inputs, ""))
         try:
             with state.preserved(program):
                 example._run_eager()
         except InputError:
             raise
+        except gradients.NoGradient:
+            raise InputError(
+                f"training=True, but no result of {name_of(program)} has a gradient"
+            ) from None
         except Exception as error:
             if not memory.is_out_of_memory(error):
                 raise InputError(
-                    f"{name_of(program)} fails on the example inputs, in plain PyTorch without "
-                    f"autograd: {summary(error)}"
+                    f"{name_of(program)} fails on the example inputs, in plain PyTorch "
+                    f"{'with' if training else 'without'} autograd: {summary(error)}"
                 ) from error
             example.eager_seconds = None
         if example.eager_seconds is None:
@@ -63,8 +71,16 @@ class Example:
     def repeatable(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """A call of `function` on a copy of the inputs; on a new copy if a call uses them up."""
         if self.used_up:
-            return lambda: trees.call(function, trees.cloned(self.inputs))
-        inputs: Any = trees.cloned(self.inputs)
+            return lambda: self._bound(function, trees.cloned(self.inputs))()
+        return self._bound(function, trees.cloned(self.inputs))
+
+    @functools.cached_property
+    def _parameters(self) -> list[torch.Tensor]:
+        return gradients.parameters(self.program)
+
+    def _bound(self, function: Callable[..., Any], inputs: Any) -> Callable[[], Any]:
+        if self.training:
+            return gradients.step(function, inputs, self._parameters)
         if isinstance(inputs, tuple | list):
             return lambda: function(*inputs)
         return lambda: function(**inputs)
@@ -78,7 +94,7 @@ class Example:
 
     def _run_eager(self) -> None:
         inputs = trees.cloned(self.inputs)
-        self.eager_seconds = self.seconds(lambda: trees.call(self.program, inputs))
+        self.eager_seconds = self.seconds(self._bound(self.program, inputs))
         self.used_up = not _interchangeable(self.inputs, inputs)
         # The first call also loads libraries, which on a GPU can take most of its time.
         if self.eager_seconds < (1.0 if self.device.type == "cpu" else math.inf):

@@ -36,7 +36,7 @@ class Function(nn.Module):
 
 
 class _Runner:
-    """Runs one model by one plan, or by plain PyTorch where a call needs gradients."""
+    """Runs one model by one plan; by plain PyTorch where a plan for inference lacks gradients."""
 
     def __init__(self, model: nn.Module, plan: Plan, report: OptimizeReport) -> None:
         self.model, self.plan, self.report = model, plan, report
@@ -48,14 +48,14 @@ class _Runner:
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return function(*args, **kwargs)  # whoever traces this module sees the model
-        if not torch.is_grad_enabled():
+        if self.report.training or not torch.is_grad_enabled():
             return self.call(function, args, kwargs)
         if reason := self._needs_gradients(args, kwargs):
             if self.warn:
                 self.warn = False
                 warnings.warn(
-                    f"{reason}, so this call runs in plain PyTorch: plans are for inference. "
-                    "Call it under torch.no_grad() to use the plan.",
+                    f"{reason}, so this call runs in plain PyTorch: this plan is for inference. "
+                    "Call it under torch.no_grad(), or optimize with training=True.",
                     stacklevel=5,
                 )
             return function(*args, **kwargs)

@@ -55,9 +55,14 @@ class Plan:
     def caller(self, functions: Iterable[Callable[..., Any]]) -> Call:
         if self.name == EAGER:
             return _plain
-        compiler = dynamo.inductor if self._backend is None else self._backend
+        compiler = dynamo.inductor if self._backend is None else self._compile
         self._callers.append(dynamo.Compiled(compiler, functions))
         return self._callers[-1]
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        assert self._backend is not None
+        with dynamo.eager_random_numbers(graph):
+            return self._backend(graph, inputs)
 
     def close(self) -> None:
         for caller in self._callers:

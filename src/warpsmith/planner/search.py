@@ -43,18 +43,18 @@ def optimize(
     names: Sequence[str] | None,
     training: bool,
 ) -> module.Optimized:
-    if training:
-        raise InputError(
-            "training=True is not supported yet: plans are for inference. An optimized module "
-            "still trains correctly, in plain PyTorch"
-        )
+    if not isinstance(training, bool):
+        raise InputError(f"training must be True or False, got {training!r:.80}")
+    if training and torch.is_inference_mode_enabled():
+        raise InputError("training=True needs autograd, which torch.inference_mode() switches off")
     if not isinstance(budget, numbers.Real) or not 0 < budget < math.inf:
         raise InputError(f"budget must be a positive, finite number of seconds, got {budget!r}")
     if progress is not None and not callable(progress):
         raise InputError(f"progress must be a function that takes a string, got {progress!r}")
     model = module.as_module(program)
     with state.random_state_kept(), torch.no_grad():
-        return _Search(model, inputs, float(budget), progress or (lambda _: None), names).run()
+        say = progress or (lambda _: None)
+        return _Search(model, inputs, float(budget), say, names, training).run()
 
 
 @dataclass
@@ -80,11 +80,12 @@ class _Search:
         budget: float,
         say: Callable[[str], None],
         names: Sequence[str] | None,
+        training: bool,
     ) -> None:
         self.start, self.model, self.budget, self.say = time.monotonic(), model, budget, say
         plans.select(names, torch.device("cpu"))  # a wrong name is refused before any work
         say("running the example in plain PyTorch")
-        self.example = example = Example.examine(module.original(model), inputs)
+        self.example = example = Example.examine(module.original(model), inputs, training)
         self.checks = Checks(example, budget)
         self.report = OptimizeReport(
             name_of(example.program),
@@ -93,10 +94,16 @@ class _Search:
             [PlanRecord(name) for name in plans.select(names, example.device)],
             budget=budget,
             notes=list(self.checks.notes),
+            training=training,
         )
         self.candidates: dict[str, _Candidate] = {}
-        if module.is_training(model):
-            self._note("The model is in train mode: the plan serves only calls under no_grad().")
+        if module.is_training(model) and not training:
+            self._note(
+                "The model is in train mode: the plan serves only calls under no_grad(). "
+                "To train with it, pass training=True."
+            )
+        elif training and not model.training and not isinstance(model, module.Function):
+            self._note("The model is in eval mode, and was verified and timed in that mode.")
 
     def run(self) -> module.Optimized:
         report = self.report

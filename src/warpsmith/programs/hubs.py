@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError
+from warpsmith.programs.loss import LossOnly
 from warpsmith.programs.request import Loaded, Request, extra, one_line
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
@@ -43,7 +44,21 @@ def load_transformer(name: str, request: Request) -> Loaded:
         model.to(request.device).eval()
     except Exception as error:
         raise InputError(f"cannot load {name}: {one_line(error)}") from None
-    return Loaded(name, model, _inputs(name, model, request))
+    inputs = _inputs(name, model, request)
+    if request.training and (labels := _labels(model, inputs)) is not None:
+        return Loaded(name, LossOnly(model), {**inputs, "labels": labels})
+    return Loaded(name, model, inputs)
+
+
+def _labels(model: Any, inputs: dict[str, Any]) -> torch.Tensor | None:
+    """None for a model that has no loss of its own, or needs more than labels for it."""
+    kind, first = type(model).__name__, inputs[model.main_input_name]
+    if "labels" not in inspect.signature(model.forward).parameters or "PreTraining" in kind:
+        return None
+    if kind.endswith("Classification"):
+        shape = first.shape if kind.endswith("TokenClassification") else first.shape[:1]
+        return torch.randint(max(model.config.num_labels, 1), shape, device=first.device)
+    return first.clone() if model.get_output_embeddings() is not None else None
 
 
 def _inputs(name: str, model: Any, request: Request) -> dict[str, Any]:

@@ -20,7 +20,10 @@ def load(program: str | None, request: Request) -> Loaded:
     with torch.random.fork_rng(gpus):
         torch.manual_seed(0)
         try:
-            return _load(examples.default(request) if program is None else program, request)
+            loaded = _load(examples.default(request) if program is None else program, request)
+            if request.training and isinstance(loaded.model, torch.nn.Module):
+                loaded.model.train()
+            return loaded
         except OSError as error:
             raise InputError(f"cannot read {program}: {error.strerror or error}") from None
         except (RuntimeError, MemoryError) as error:

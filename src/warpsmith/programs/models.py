@@ -1,10 +1,14 @@
-"""The reference models: public architectures, unmodified, with random weights, for inference."""
+"""The reference models: public architectures, unmodified, with random weights.
+
+Those whose names end in `_train` are in train mode and return their loss alone.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from warpsmith.programs.loss import LossOnly
 from warpsmith.programs.request import Request, extra
 
 Built = tuple[torch.nn.Module, tuple[Any, ...] | dict[str, Any]]
@@ -35,6 +39,31 @@ def _text(
     return build
 
 
+def _with_loss(text: Callable[[Request], Built]) -> Callable[[Request], Built]:
+    def build(request: Request) -> Built:
+        model, inputs = text(request)
+        assert isinstance(inputs, dict)
+        return LossOnly(model).train(), {**inputs, "labels": inputs["input_ids"]}
+
+    return build
+
+
+def _mean_square(logits: torch.Tensor) -> torch.Tensor:
+    return logits.float().square().mean()
+
+
+def _convnext(request: Request) -> Built:
+    family = extra("torchvision.models.convnext", "timm")
+    if request.small:
+        stages = [family.CNBlockConfig(8, 16, 1), family.CNBlockConfig(16, None, 2)]
+        model, batch, side = family.ConvNeXt(stages, 0.1, num_classes=10), 4, 32
+    else:
+        model, batch, side = family.convnext_tiny(), 128, 224
+    dtype, side = request.dtype or torch.bfloat16, request.length or side
+    images = torch.randn(request.batch or batch, 3, side, side, device=request.device)
+    return LossOnly(model.to(request.device, dtype), _mean_square).train(), (images.to(dtype),)
+
+
 def _resnet(request: Request) -> Built:
     dtype, side = request.dtype or torch.bfloat16, request.length or (32 if request.small else 224)
     model = extra("torchvision.models", "timm").resnet18().to(request.device, dtype).eval()
@@ -49,10 +78,19 @@ _BERT = {
     "num_attention_heads": 2,
 }
 _GEMMA = {**_BERT, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 16}
+_GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+_NO_DROPOUT = {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}
 
 MODELS: dict[str, Callable[[Request], Built]] = {
     "t5_enc_b8_s2048": _text("T5EncoderModel", 8, 2048, _T5),
     "gemma2_4l_b2_s4096": _text("Gemma2Model", 2, 4096, _GEMMA, num_hidden_layers=4),
     "bert_b1_s128": _text("BertModel", 1, 128, _BERT, "sdpa"),
     "resnet18_b1": _resnet,
+    "gemma2_4l_b2_s4096_train": _with_loss(
+        _text("Gemma2ForCausalLM", 2, 4096, _GEMMA, num_hidden_layers=4)
+    ),
+    "gpt2_b16_s1024_train": _with_loss(
+        _text("GPT2LMHeadModel", 16, 1024, _GPT2, "sdpa", **_NO_DROPOUT)
+    ),
+    "convnext_t_b128_train": _convnext,
 }

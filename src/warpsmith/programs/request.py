@@ -32,6 +32,7 @@ class Request:
     small: bool = False
     for_gpu: bool = False  # choose a GPU's defaults, whatever the device
     shapes_only: bool = False  # nothing will run, so the inputs of math need no memory
+    training: bool = False
 
     @property
     def is_gpu(self) -> bool:

@@ -85,6 +85,7 @@ class OptimizeReport:
     seconds: float = 0.0
     budget: float = 0.0
     notes: list[str] = field(default_factory=list)
+    training: bool = False  # then each figure is of a forward and a backward pass
 
     def plan(self, name: str) -> PlanRecord:
         return {plan.name: plan for plan in self.plans}[name]
@@ -100,7 +101,8 @@ class OptimizeReport:
 
 
 def _summary(report: OptimizeReport) -> Iterator[RenderableType]:
-    yield text(f"{report.program} on {report.device}\n", "bold")
+    mode = ", in training: forward plus backward" * report.training
+    yield text(f"{report.program} on {report.device}{mode}\n", "bold")
     eager_ms = next((plan.ms for plan in report.plans if plan.name == "eager"), None)
     headings = ("plan", "status", "ms", "spread", "vs eager", "peak", "error", "compile")
     rows = (_row(plan, eager_ms, plan.name == report.chosen) for plan in report.plans)
