@@ -1,7 +1,8 @@
 """Rewrite the figures in docs/benchmarks.md, and draw docs/lengths.svg, from saved results.
 
-Give it files from `warpsmith bench -o FILE`. A row in a later file replaces the same row in an
-earlier one. A part of the page for which the files hold nothing is left as it is.
+Give it files from `warpsmith bench -o FILE`, as FILE@COMMIT where they were measured at different
+commits. A row in a later file replaces the same row in an earlier one. A table for which the files
+hold nothing is left as it is; any other is rewritten whole.
 """
 
 import argparse
@@ -9,7 +10,8 @@ import dataclasses
 import re
 import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -17,31 +19,53 @@ sys.path.insert(0, str(ROOT / "src"))
 
 from warpsmith.base.errors import InputError  # noqa: E402
 from warpsmith.bench import plot, tables  # noqa: E402
-from warpsmith.bench.records import OURS, TITLES, BenchReport, Entry, Row  # noqa: E402
+from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
+from warpsmith.bench.suite import GROUPS  # noqa: E402
 
 PICTURE = "lengths.svg"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
+SECTIONS = ("training", "depthwise", "train_models")  # groups with a table of their own
+
+Measured = list[tuple[Row, "Run"]]
 
 
-def merged(reports: Sequence[BenchReport]) -> BenchReport:
-    """One report of runs that may be quoted under one heading."""
-    if any(report.settings.small or report.settings.device == "cpu" for report in reports):
-        raise InputError("the page quotes runs on a GPU at full size, and one of these is not")
-    if len(setups := {setup(report) for report in reports}) > 1:
-        raise InputError(f"these runs differ in their set-up: {'; '.join(sorted(setups))}")
-    studies = [report.lengths for report in reports if report.lengths and report.lengths.rows]
-    times = [report.compile_time for report in reports if report.compile_time]
-    points = latest(row for study in studies for row in study.rows)
-    return dataclasses.replace(
-        reports[-1],
-        rows=latest(row for report in reports for row in report.rows),
-        lengths=dataclasses.replace(studies[-1], rows=points) if studies else None,
-        compile_time=times[-1] if times else None,
-    )
+@dataclass(frozen=True)
+class Run:
+    report: BenchReport
+    commit: str
+
+    @staticmethod
+    def read(argument: str, commit: str | None) -> "Run":
+        path, at, own = argument.rpartition("@")
+        if not at or Path(argument).exists():
+            path, own = argument, ""
+        report = BenchReport.read(Path(path))
+        if report.settings.small or report.settings.device == "cpu":
+            raise InputError(f"the page quotes runs on a GPU at full size, and {path} is not one")
+        return Run(report, own or commit or head_commit())
 
 
-def latest(rows: Iterable[Row]) -> list[Row]:
-    return list({row.name: row for row in rows}.values())
+def latest(runs: Sequence[Run], rows_of: Callable[[BenchReport], Iterable[Row]]) -> Measured:
+    return list({row.name: (row, run) for run in runs for row in rows_of(run.report)}.values())
+
+
+def caption(measured: Measured) -> str:
+    """The set-up, which the rows of one table must share, and the commit of each."""
+    if len(setups := {setup(run.report) for _, run in measured}) > 1:
+        raise InputError(
+            f"the runs of one table differ in their set-up: {'; '.join(sorted(setups))}"
+        )
+    names: dict[str, list[str]] = {}
+    for row, run in measured:
+        names.setdefault(run.commit, []).append(f"`{row.name}`")
+    usual, *others = sorted(names, key=lambda commit: -len(names[commit]))
+    exceptions = "".join(f"; {', '.join(names[commit])} at `{commit}`" for commit in others)
+    return f"{setups.pop()}, at commit `{usual}`{exceptions}."
+
+
+def section_of(row: Row) -> str:
+    group = next((group for group in SECTIONS if row.name in GROUPS[group]), None)
+    return group or ("training" if row.name.endswith(TRAIN) else "workloads")
 
 
 def setup(report: BenchReport) -> str:
@@ -67,11 +91,19 @@ def mebibytes(entry: Entry | None) -> str:
     return "" if not entry or entry.peak_bytes is None else f"{entry.peak_bytes / 2**20:.0f}"
 
 
+def memory(row: Row) -> str:
+    share = row.memory_ratio("inductor")
+    limit = f" (limit {row.memory.limit:.0%}: {row.memory.status})" if row.memory else ""
+    return ("" if share is None else f"{share:.0%}") + limit
+
+
 def workloads(rows: Sequence[Row]) -> str:
     timed = {entry.name for row in rows for entry in row.entries if entry.is_peer and entry.ms}
     peers = [name for name in ("eager", *TITLES) if name in timed]
     headings = ["Workload", "Emitter", "warpsmith ms", *(TITLES.get(name, name) for name in peers)]
     headings += ["Floor", "Goal", "Reached", "warpsmith MiB", "Inductor MiB"]
+    limited = any(row.memory for row in rows)
+    headings += ["Of Inductor's memory"] * limited
     lines = []
     for row in rows:
         target = row.target
@@ -86,6 +118,7 @@ def workloads(rows: Sequence[Row]) -> str:
                 target.status.replace("missed", "neither") if target else "",
                 mebibytes(row.ours),
                 mebibytes(row.entry("inductor")),
+                *[memory(row)] * limited,
             ]
         )
     return table(headings, lines, rows)
@@ -111,18 +144,27 @@ def lengths(report: BenchReport) -> str:
     return f"![Throughput against length]({PICTURE})\n\n{study.convention}. In TFLOP/s:\n\n{body}"
 
 
-def sections(report: BenchReport, commit: str) -> dict[str, str]:
-    caption, found = f"{setup(report)}, at commit `{commit}`.", {}
-    if report.rows:
-        found["workloads"] = f"{caption}\n\n{workloads(report.rows)}"
-    if report.lengths:
-        found["lengths"] = f"{caption}\n\n{lengths(report)}"
-    if (first := report.compile_time) and not first.failure:
+def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
+    found: dict[str, str] = {}
+    rows = latest(runs, lambda report: report.rows)
+    order = [name for group in GROUPS.values() for name in group]
+    rows.sort(key=lambda pair: order.index(pair[0].name) if pair[0].name in order else len(order))
+    for name in ("workloads", *SECTIONS):
+        if measured := [(row, run) for row, run in rows if section_of(row) == name]:
+            found[name] = f"{caption(measured)}\n\n{workloads([row for row, _ in measured])}"
+    times = [run.report.compile_time for run in runs if run.report.compile_time]
+    if times and not (first := times[-1]).failure:
         found["first call"] = (
             f"The first call of `{first.name}` in a fresh process, tracing, compiling and tuning "
             f"included, took\n{first.cold_seconds:.1f} s with empty caches and "
             f"{first.cached_seconds:.1f} s from the cache."
         )
+    if points := latest(runs, lambda report: report.lengths.rows if report.lengths else ()):
+        report = points[-1][1].report
+        study = dataclasses.replace(report.lengths, rows=[row for row, _ in points])
+        report = dataclasses.replace(report, lengths=study)
+        found["lengths"] = f"{caption(points)}\n\n{lengths(report)}"
+        plot.draw(report, picture)
     return found
 
 
@@ -143,18 +185,16 @@ def head_commit() -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, nargs="+")
-    parser.add_argument("--commit", help="the one that was measured; by default HEAD")
+    parser.add_argument("results", nargs="+", metavar="FILE[@COMMIT]")
+    parser.add_argument("--commit", help="for the files that name none; by default HEAD")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
     options = parser.parse_args(arguments)
     try:
-        report = merged([BenchReport.read(path) for path in options.results])
-        found = sections(report, options.commit or head_commit())
+        runs = [Run.read(argument, options.commit) for argument in options.results]
+        found = sections(runs, options.page.with_name(PICTURE))
         page = options.page.read_text("utf-8")
         for name, body in found.items():
             page = replaced(page, name, body)
-        if report.lengths:
-            plot.draw(report, options.page.with_name(PICTURE))
         options.page.write_text(page, "utf-8")
     except (InputError, OSError) as error:
         parser.exit(2, f"error: {error}\n")

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import warpsmith
 from warpsmith.bench import peers
 from warpsmith.programs.workloads import WORKLOADS
 
@@ -34,3 +35,18 @@ def test_peer_computes_its_workload_on_a_gpu(peer, name):
         got = peers.build(peer, name, function, inputs)(*inputs)
     expected = function(*(x.float() for x in inputs))
     torch.testing.assert_close(got.float(), expected, rtol=0.02, atol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("peer", "name"), [("cudnn", "causal"), ("flex", "softcap_gqa"), ("flex", "gated_pair_bias")]
+)
+def test_peer_gives_its_workloads_gradients_on_a_gpu(peer, name):
+    function, make = WORKLOADS[name]
+    inputs = make("cuda", small=True)
+    if name == "softcap_gqa":
+        inputs = [x.repeat(1, 1, 2, 1) for x in inputs]
+    candidate = peers.build(peer, name, function, inputs)
+    assert (verdict := warpsmith.verify(function, candidate, inputs, training=True, draws=0)), (
+        verdict
+    )

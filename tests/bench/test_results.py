@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from warpsmith.base.errors import InputError
-from warpsmith.bench import plot, tables, targets
+from warpsmith.bench import plot, suite, tables, targets
 from warpsmith.bench.records import BenchReport, Entry, Lengths, Point, Row, Settings
 from warpsmith.report.optimize import KernelRecord
 from warpsmith.report.terminal import plain
@@ -133,6 +133,54 @@ def test_the_page_is_rewritten_between_its_markers(report, tmp_path, capsys):
     assert after.startswith(before.partition("<!--")[0])
     assert after.endswith(before.rpartition("-->")[2])
     assert rewrite(report, again) == after
+    other = dataclasses.replace(again, rows=[row("alibi", flex=2)], device="NVIDIA H200")
     with pytest.raises(SystemExit):
-        rewrite(report, dataclasses.replace(again, device="NVIDIA H200"))
+        rewrite(report, other)
     assert "differ in their set-up" in capsys.readouterr().err
+
+
+def with_memory(name, ours, inductor, weights=0):
+    found = row(name, inductor=1.2)
+    found.ours.peak_bytes, found.entry("inductor").peak_bytes = ours, inductor
+    found.weight_bytes = weights
+    found.memory = targets.judge_memory(found, SETTINGS, DEVICE)
+    return found
+
+
+def test_memory_is_held_to_a_share_of_inductors():
+    assert with_memory("contrastive_train", 25, 100).memory.status == "met"
+    assert with_memory("contrastive_train", 26, 100).memory.status == "missed"
+    assert with_memory("contrastive_train", 1, None).memory.status == "not judged"
+    assert with_memory("gemma2_4l_b2_s4096_train", 55, 100, 20).memory.status == "missed"
+    assert with_memory("causal_train", 200, 100).memory is None
+
+
+def test_every_row_of_a_group_has_a_target():
+    for name in {name for group in suite.GROUPS.values() for name in group} - {"causal_math"}:
+        assert row(name, inductor=1).target, name
+
+
+def test_each_table_names_the_commits_of_its_own_rows(report, tmp_path):
+    main = runpy.run_path(str(ROOT / "scripts" / "figures.py"))["main"]
+    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
+    runs = {
+        "a": [row("causal_train", cudnn=0.9), row("attention_train", cudnn=0.9)],
+        "b": [with_memory("contrastive_train", 2**20, 2**23), row("shallow_net", inductor=2)],
+    }
+    for name, rows in runs.items():
+        (tmp_path / name).write_text(dataclasses.replace(report, rows=rows, lengths=None).to_json())
+    before = page.read_text()
+    main([f"{tmp_path / 'a'}@111", str(tmp_path / "b"), "--commit", "222", "--page", str(page)])
+    after = page.read_text()
+    assert "at commit `111`; `contrastive_train` at `222`." in after
+    assert "| 1 | 8 | 12% (limit 25%: met) |" in after
+    assert "at commit `222`." in after.partition("figures: depthwise")[2].partition("<!--")[0]
+    assert after.startswith(before.partition("<!-- figures: training")[0])
+
+
+def test_results_from_before_training_rows_still_load(report, tmp_path):
+    data = json.loads(report.to_json())
+    for each in (*data["rows"], *data["lengths"]["rows"]):
+        del each["memory"], each["weight_bytes"]
+    (tmp_path / "old.json").write_text(json.dumps(data))
+    assert BenchReport.read(tmp_path / "old.json") == report

@@ -1,9 +1,13 @@
 """One row."""
 
 import pytest
+import torch
 
 from warpsmith.bench import peers, rows, tables
 from warpsmith.bench.records import Settings
+from warpsmith.bench.suite import GROUPS
+from warpsmith.compiler.backend import Backend
+from warpsmith.programs.workloads import causal
 from warpsmith.report.terminal import plain
 
 SETTINGS = Settings("cpu", ("eager", "sdpa"), ("warpsmith",), small=True, seconds=0.05)
@@ -46,3 +50,47 @@ def test_a_wrong_result_fails_the_row(monkeypatch):
     row, entries = run("causal_math")
     assert entries["warpsmith"].verified is False
     assert not row.passed
+
+
+def test_a_training_row_times_and_checks_the_gradients(monkeypatch):
+    backward = []
+
+    def wrong(q, k, v):
+        out = causal(q, k.detach(), v)
+        out.register_hook(lambda gradient: backward.append(1))
+        return out
+
+    build = peers.build
+    monkeypatch.setattr(peers, "build", lambda p, *rest: wrong if p == "eager" else build(p, *rest))
+    row, entries = run("causal_train")
+    assert row.passed and entries["sdpa"].verified and len(backward) > 7
+    monkeypatch.setattr(rows, "from_pytorch", lambda *_: (wrong, Backend()))
+    row, entries = run("causal_train")
+    assert entries["warpsmith"].verdict == "the gradient of input[1] is missing"
+    assert not row.passed
+
+
+def test_a_contender_that_was_crowded_out_gets_another_try(monkeypatch):
+    room, build = [], peers.build
+
+    def crowded(*arguments):
+        if not room:
+            raise torch.OutOfMemoryError
+        return build(*arguments)
+
+    monkeypatch.setattr(peers, "build", crowded)
+    match = rows.Match("wide_softmax_train", SETTINGS, lambda line: None)
+    match.prepare(rows.CHECK)
+    assert match.entries["eager"].failure == "out of memory"
+    room.append(True)
+    assert match.measure(crowded=True).fastest_peer == "eager"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GROUPS["train_models"])
+def test_a_model_in_training_is_one_graph_that_returns_its_loss(name):
+    match = rows.Match(name, SETTINGS, lambda line: None)
+    assert match.measure().passed and match.row.weight_bytes
+    report = match.functions["warpsmith"].report
+    assert report.training and report.plan("warpsmith").graphs == 1
+    assert match.problem.bind(match.problem.model)()[0].any()

@@ -36,7 +36,7 @@ def prepare(order: Order, part: str, link: Link) -> None:
 
 def measure(order: Order, link: Link) -> Row:
     with _match(order, link) as match:
-        row = match.measure()
+        row = match.measure(crowded=order.workers > 1)
     del _matches[order.case], match
     if not _matches:
         torch.compiler.reset()
@@ -57,11 +57,14 @@ def _match(order: Order, link: Link) -> Iterator[rows.Match]:
         _matches[order.case] = rows.Match(order.case, settings, link.say, order.dropped)
     dynamo: Any = importlib.import_module("torch._dynamo.config")
     inductor: Any = importlib.import_module("torch._inductor.config")
+    autograd: Any = importlib.import_module("torch._functorch.config")
     with contextlib.ExitStack() as stack:
         # Rows share functions, and past this limit a compiled one would quietly run in eager.
         stack.enter_context(dynamo.patch(recompile_limit=dynamo.accumulated_recompile_limit))
         if order.workers > 1:
             stack.enter_context(turns.sharing(link.switch, device))
+            # Or a backward graph would be compiled in mid-step, while its process has the turn.
+            stack.enter_context(autograd.patch(force_non_lazy_backward_lowering=True))
             if order.case not in MODELS:
                 _give_way()
                 # A few kernels do not repay a pool of processes.

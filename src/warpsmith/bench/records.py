@@ -10,6 +10,7 @@ from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
 OURS = "warpsmith"
+TRAIN = "_train"  # ends the name of a row that times forward plus backward
 TITLES = {
     "inductor": "Inductor",
     "cudnn": "cuDNN",
@@ -91,6 +92,18 @@ class Target:
 
 
 @dataclass
+class MemoryTarget:
+    """warpsmith's peak over Inductor's. For a whole model, both include the weights."""
+
+    limit: float
+    ratio: float | None = None  # None if one of them was not measured
+
+    @property
+    def status(self) -> str:
+        return "not judged" if self.ratio is None else ("missed", "met")[self.ratio <= self.limit]
+
+
+@dataclass
 class Row:
     name: str
     point: Point | None = None
@@ -103,6 +116,8 @@ class Row:
     left: list[LeftRecord] = field(default_factory=list)
     failure: str | None = None
     seconds: float = 0.0
+    weight_bytes: int = 0  # of a whole model
+    memory: MemoryTarget | None = None
 
     @property
     def passed(self) -> bool:
@@ -116,6 +131,13 @@ class Row:
     @property
     def emitters(self) -> list[str]:
         return sorted({kernel.emitter for kernel in self.kernels})
+
+    def memory_ratio(self, peer: str) -> float | None:
+        """warpsmith's peak over a peer's, weights included."""
+        ours, theirs = self.ours.peak_bytes, (self.entry(peer) or Entry(peer)).peak_bytes
+        if ours is None or not theirs or not self.passed:
+            return None
+        return (ours + self.weight_bytes) / (theirs + self.weight_bytes)
 
     def entry(self, name: str) -> Entry | None:
         return next((entry for entry in self.entries if entry.name == name), None)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import re
 import statistics
 import time
 import traceback
@@ -15,11 +16,11 @@ import torch
 from warpsmith import api
 from warpsmith.bench import lengths, peers
 from warpsmith.bench.peers import Function
-from warpsmith.bench.records import OURS, Entry, Point, Row, Settings
+from warpsmith.bench.records import OURS, TRAIN, Entry, Point, Row, Settings
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.kernel import Kernel
 from warpsmith.compiler.steps import KernelInfo
-from warpsmith.measure import memory, turns
+from warpsmith.measure import chance, gradients, memory, state, turns
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.measure.verify import Verdict, Verifier
 from warpsmith.programs import examples, loader
@@ -32,6 +33,9 @@ Case = str | Point  # a built-in example, or a point of the study of lengths
 Say = Callable[[str], None]
 CHECK = "check"  # the last part of a row's preparation; the others are its contenders
 _FROM_PYTORCH = "warpsmith from PyTorch"
+# Workloads that have a gradient, under the names of their rows in training.
+TRAINED = {name + TRAIN: name for name in WORKLOADS if name != "nearest_centroid"}
+_NO_ROOM = re.compile("out of memory|does not fit in memory")
 _MODEL_BUDGET = 3600.0  # so that no plan is skipped
 
 
@@ -41,6 +45,7 @@ class Problem:
     inputs: Any
     kernel: Kernel | None
     device: torch.device
+    training: bool = False
 
     @staticmethod
     def load(case: Case, settings: Settings) -> "Problem":
@@ -49,14 +54,23 @@ class Problem:
             torch.cuda.set_device(device)
         if isinstance(case, Point):
             return Problem(WORKLOADS[case.workload][0], lengths.inputs(case, device), None, device)
-        loaded = loader.load(case, Request(device, small=settings.small))
+        loaded = loader.load(TRAINED.get(case, case), Request(device, small=settings.small))
         if case == examples.MATH:  # held to the PyTorch spelling, not to its own reference
             assert isinstance(loaded.inputs, dict)
             inputs = tuple(loaded.inputs.values())
             return Problem(WORKLOADS["causal"][0], inputs, loaded.kernel, device)
-        return Problem(loaded.model, loaded.inputs, None, device)
+        if case in TRAINED:
+            marked = gradients.marked(loaded.inputs, gradients.float_inputs(loaded.inputs))
+            return Problem(loaded.model, marked, None, device, training=True)
+        return Problem(loaded.model, loaded.inputs, None, device, case.endswith(TRAIN))
+
+    def verifier(self, draws: int | None = None) -> Verifier:
+        wanted = gradients.marked_inputs(self.inputs) if self.training else None
+        return Verifier(self.model, self.inputs, differentiated=wanted, draws=draws)
 
     def bind(self, function: Function) -> Callable[[], object]:
+        if self.training:
+            return gradients.step(function, self.inputs, gradients.parameters(self.model))
         if isinstance(self.inputs, dict):
             return functools.partial(function, **self.inputs)
         return functools.partial(function, *self.inputs)
@@ -81,6 +95,7 @@ def workload_of(case: Case) -> str:
     """The name that says what peers there are."""
     if isinstance(case, Point):
         return case.workload
+    case = TRAINED.get(case, case)
     return "causal" if case in (examples.MATH, "causal_f32") else case
 
 
@@ -101,6 +116,8 @@ class Match:
         self.case, self.settings, self.say = case, settings, say
         self.problem = Problem.load(case, settings)
         self.row = empty_row(case)
+        weights = state.owned_tensors(self.problem.model).values() if case in MODELS else ()
+        self.row.weight_bytes = sum({id(tensor): tensor.nbytes for tensor in weights}.values())
         ours = [OURS, _FROM_PYTORCH] if self.problem.kernel else [OURS]
         self.entries = {name: Entry(name, is_peer=False) for name in ours}
         for peer in peers_of(case, settings):
@@ -128,8 +145,11 @@ class Match:
         self.row.seconds += time.perf_counter() - start
 
     @torch.no_grad()
-    def measure(self) -> Row:
+    def measure(self, crowded: bool = False) -> Row:
+        """`crowded` says that other processes were in mid-step while this row was prepared."""
         self.prepare(CHECK)
+        if crowded and self.problem.training:
+            self._prepare_again()
         row, start = self.row, time.perf_counter()
         with turns.held():
             self._time()
@@ -143,6 +163,15 @@ class Match:
             row.fastest_peer, row.speedup = fastest.name, fastest.speedup
         row.seconds += time.perf_counter() - start
         return row
+
+    def _prepare_again(self) -> None:
+        """Whatever found too little memory gets another try, now that the others hold none."""
+        failed = [e for e in self.entries.values() if e.failure and _NO_ROOM.search(e.failure)]
+        for entry in failed:
+            entry.failure = None
+        self.row.failure = None
+        self.pending = [*(entry.name for entry in failed), CHECK]
+        self.prepare(CHECK)
 
     @contextlib.contextmanager
     def _attempt(self, name: str) -> Iterator[Entry]:
@@ -202,6 +231,7 @@ class Match:
                 budget=_MODEL_BUDGET,
                 progress=self.say,
                 plans=self.settings.plans,
+                training=self.problem.training,
             )
             report = fast.warpsmith_report
             plan = report.plan(report.chosen or "")
@@ -210,6 +240,7 @@ class Match:
                 f"{each.name}: {each.reason or f'verified, {each.ms:.3g} ms'}"
                 for each in report.plans
             )
+            entry.verdict = "; ".join([entry.verdict, *report.notes])
             self.row.plan, self.row.left = plan.name, plan.left
             self.row.kernels = [kernel for region in plan.regions for kernel in region.kernels]
 
@@ -250,17 +281,20 @@ class Match:
         def example() -> Any:
             if point:
                 return lengths.Sample(point, problem.inputs)
-            return Verifier(problem.model, problem.inputs, draws=0)
+            return problem.verifier(draws=0)
 
         def judge(name: str, function: Function) -> Verdict:
             if name != OURS:
-                return example().check(function)
+                verdict = example().check(function)
+                if verdict.random and not verdict and not verdict.out_of_memory:
+                    return chance.check_distribution(example(), function)
+                return verdict
             if point:
                 return example().check_twice(point, function)
-            return api.verify(problem.model, function, problem.inputs)
+            return problem.verifier().check(function, last=True)
 
         for name, entry in self.entries.items():
-            if name == "eager" or entry.verified or name not in self.functions:
+            if name == "eager" or entry.verified is not None or name not in self.functions:
                 continue
             self.say(f"verifying {name}")
             try:

@@ -29,6 +29,15 @@ GROUPS = {
         "gaussian_matvec", "residual_rmsnorm", "wide_softmax", "swiglu",
     ),
     "models": ("t5_enc_b8_s2048", "gemma2_4l_b2_s4096"),
+    "training": (
+        "attention_train", "causal_train", "softcap_gqa_train", "gated_pair_bias_train",
+        "linear_cross_entropy_train", "contrastive_train", "residual_rmsnorm_train",
+    ),
+    "depthwise": (
+        "depthwise_long", "depthwise_long_train", "depthwise_causal", "depthwise_causal_train",
+        "depthwise_2d", "depthwise_2d_train", "shallow_net", "shallow_net_train",
+    ),
+    "train_models": ("gemma2_4l_b2_s4096_train", "gpt2_b16_s1024_train", "convnext_t_b128_train"),
 }  # fmt: skip
 CPU_ROWS = ("causal_f32", examples.MATH)
 PLANS = ("warpsmith+inductor", "warpsmith")
@@ -59,7 +68,7 @@ def select(
     to_draw: bool = False,
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    names = choose("workload", names, (*GROUPS, lengths.NAME, *examples.NAMES))
+    names = choose("workload", names, (*GROUPS, lengths.NAME, *examples.NAMES, *rows.TRAINED))
     if head_sizes or chosen_lengths or to_draw:
         if names and lengths.NAME not in names:
             raise InputError(f"--heads, --lengths and --plot need {lengths.NAME!r} among the names")
@@ -95,7 +104,7 @@ def run(
             _write(output, report.to_json())
 
     save()
-    single = [name for name in selection.names if name not in MODELS and compile_time]
+    single = [n for n in selection.names if compile_time and n not in (*MODELS, *rows.TRAINED)]
     size = min(workers or _usual_workers(device), max(len(selection.names), len(selection.points)))
     with contextlib.ExitStack() as stack:
         fresh = [stack.enter_context(contextlib.closing(Worker(timeout))) for _ in range(2)]
@@ -105,6 +114,7 @@ def run(
             for cases in (selection.names, selection.points):
                 for row in crew.measure(cases):
                     row.target = targets.judge(row, settings, report.device, _rivals(row, settings))
+                    row.memory = targets.judge_memory(row, settings, report.device)
                     (report.lengths if row.point and report.lengths else report).rows.append(row)
                     save()
                     show(row)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from warpsmith.bench.records import BenchReport, Entry, Lengths, Row
+from warpsmith.bench.records import BenchReport, Entry, Lengths, MemoryTarget, Row
 from warpsmith.report import terminal
 from warpsmith.report.terminal import milliseconds, size, text
 
@@ -100,6 +100,7 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
     yield text(f"{report.device}; {versions}{'; small sizes' * report.settings.small}", "bold")
     if report.rows:
         yield _workloads(report.rows)
+        yield from (text(f"{row.name}: {_memory(row.memory)}") for row in report.rows if row.memory)
     if report.lengths:
         yield text(f"\n{report.lengths.convention}. TFLOP/s:", "bold")
         yield _lengths(report.lengths)
@@ -111,6 +112,12 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
             f"\nFirst call of {figure.name}: {figure.cold_seconds:.1f} s cold, "
             f"{figure.cached_seconds:.1f} s from the cache"
         )
+
+
+def _memory(target: MemoryTarget) -> str:
+    share = "an unknown share" if target.ratio is None else f"{target.ratio:.0%}"
+    status = target.status.replace("missed", REACHED["missed"])
+    return f"{share} of Inductor's memory, at most {target.limit:.0%}: {status}"
 
 
 def _workloads(rows: Sequence[Row]) -> RenderableType:

@@ -1,6 +1,6 @@
 """The speed-ups that warpsmith is held to on an H100 or H200, and whether a row reached them."""
 
-from warpsmith.bench.records import Point, Row, Settings, Target
+from warpsmith.bench.records import MemoryTarget, Point, Row, Settings, Target
 
 # The peer that is usually fastest, the floor and the goal. Both are speed-ups over the fastest
 # peer of the same run, whichever that is.
@@ -21,6 +21,31 @@ _WORKLOADS = {
     "swiglu": ("inductor", 1.05, 1.2),
     "t5_enc_b8_s2048": ("inductor", 2.0, 3.5),
     "gemma2_4l_b2_s4096": ("inductor", 1.25, 1.6),
+    "attention_train": ("cudnn", 0.85, 1.05),
+    "causal_train": ("cudnn", 0.8, 1.05),
+    "softcap_gqa_train": ("flex", 1.5, 2.5),
+    "gated_pair_bias_train": ("inductor", 1.5, 3.0),
+    "linear_cross_entropy_train": ("inductor", 0.95, 1.1),
+    "contrastive_train": ("inductor", 0.8, 1.3),
+    "residual_rmsnorm_train": ("inductor", 0.95, 1.1),
+    "depthwise_long": ("eager", 3.26, 7.0),
+    "depthwise_long_train": ("eager", 8.0, 20.0),
+    "depthwise_causal": ("inductor", 5.0, 7.5),
+    "depthwise_causal_train": ("inductor", 4.0, 6.5),
+    "depthwise_2d": ("inductor", 1.3, 3.0),
+    "depthwise_2d_train": ("inductor", 1.3, 3.0),
+    "shallow_net": ("inductor", 1.41, 2.5),
+    "shallow_net_train": ("eager", 1.41, 3.0),
+    "gemma2_4l_b2_s4096_train": ("inductor", 1.1, 1.35),
+    "gpt2_b16_s1024_train": ("inductor", 1.0, 1.3),
+    "convnext_t_b128_train": ("inductor", 1.05, 1.29),
+}
+# The most memory that warpsmith may need, as a fraction of Inductor's.
+_MEMORY = {
+    "linear_cross_entropy_train": 0.7,
+    "contrastive_train": 0.25,
+    "gated_pair_bias_train": 0.25,
+    "gemma2_4l_b2_s4096_train": 0.6,
 }
 _HEADS = {64: 0.9, 128: 1.0, 256: 0.9}  # floors over cuDNN in the study of lengths
 _LONG = 8192
@@ -29,7 +54,7 @@ _DEVICES = ("H100", "H200")
 
 def judge(row: Row, settings: Settings, device: str, rivals: list[str]) -> Target | None:
     """None if no target applies. `rivals` are the peers without which none is the fastest."""
-    if settings.small or not any(name in device for name in _DEVICES):
+    if not _held(settings, device):
         return None
     if row.point:
         return _judge_point(row, row.point)
@@ -39,6 +64,16 @@ def judge(row: Row, settings: Settings, device: str, rivals: list[str]) -> Targe
     target = Target(floor, goal, row.fastest_peer or usual)
     absent = [peer for peer in rivals if row.entry(peer) is None]
     return _settle(target, row, usual, f"{absent[0]} was left out" if absent else None)
+
+
+def judge_memory(row: Row, settings: Settings, device: str) -> MemoryTarget | None:
+    if row.name not in _MEMORY or not _held(settings, device):
+        return None
+    return MemoryTarget(_MEMORY[row.name], row.memory_ratio("inductor"))
+
+
+def _held(settings: Settings, device: str) -> bool:
+    return not settings.small and any(name in device for name in _DEVICES)
 
 
 def _judge_point(row: Row, point: Point) -> Target | None:

@@ -17,7 +17,8 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Built-in examples, the groups forward and models, or the study lengths. "
+            help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
+            "models, training, depthwise and train_models, or the study lengths. "
             "By default, this device's suite."
         ),
     ] = None,
