@@ -19,6 +19,8 @@ sys.path.insert(0, str(ROOT / "src"))
 
 from warpsmith.base.errors import InputError  # noqa: E402
 from warpsmith.bench import plot, tables  # noqa: E402
+from warpsmith.bench.ladders import tables as ladder_tables  # noqa: E402
+from warpsmith.bench.ladders.records import Study  # noqa: E402
 from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
 from warpsmith.bench.suite import GROUPS  # noqa: E402
 
@@ -152,6 +154,11 @@ def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
     for name in ("workloads", *SECTIONS):
         if measured := [(row, run) for row, run in rows if section_of(row) == name]:
             found[name] = f"{caption(measured)}\n\n{workloads([row for row, _ in measured])}"
+    climbed = [(each, run) for run in runs for each in (run.report.ladders or Study()).ladders]
+    if climbed:
+        origins = {ladder.name: (Row(ladder.name), run) for ladder, run in climbed}
+        body = ladder_tables.markdown(Study.of(ladder for ladder, _ in climbed))
+        found["ladders"] = f"{caption(list(origins.values()))}\n\n{body}"
     times = [run.report.compile_time for run in runs if run.report.compile_time]
     if times and not (first := times[-1]).failure:
         found["first call"] = (

@@ -72,7 +72,7 @@ def test_a_shallow_rung_trains_as_pytorch_does(place, shape, rung):
 
 
 def test_openmp_gives_the_same_bits_with_any_number_of_threads():
-    data, _ = shallow.draw(shallow.Shape(5, 7, 11, 4))
+    data, _ = shallow.draw(shallow.Shape(5, 70, 11, 4))
     one, three = (next(iter(shallow.on_cpu(data, n)().values())) for n in (1, 3))
     assert torch.equal(one, three) and not torch.equal(one, data.start)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from warpsmith.base.errors import InputError
+from warpsmith.bench.ladders.records import Study
 from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
@@ -192,12 +193,14 @@ class BenchReport:
     lengths: Lengths | None = None
     compile_time: CompileTime | None = None
     seconds: float = 0.0
+    ladders: Study | None = None
 
     @property
     def passed(self) -> bool:
         compiled = self.compile_time is None or not self.compile_time.failure
         studied = self.lengths.rows if self.lengths else []
-        return compiled and all(row.passed for row in (*self.rows, *studied))
+        climbed = self.ladders is None or self.ladders.passed
+        return compiled and climbed and all(row.passed for row in (*self.rows, *studied))
 
     def to_json(self) -> str:
         return record.to_json(self)

@@ -16,6 +16,8 @@ import warpsmith
 from warpsmith.base.errors import InputError
 from warpsmith.bench import jobs, lengths, rows, targets
 from warpsmith.bench.crew import Crew
+from warpsmith.bench.ladders import study as ladders
+from warpsmith.bench.ladders.records import STUDIES
 from warpsmith.bench.records import BenchReport, CompileTime, Lengths, Point, Row, Settings
 from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.measure import devices
@@ -49,6 +51,7 @@ class Selection:
     names: tuple[str, ...]
     study: Lengths | None = None
     points: Sequence[Point] = ()
+    ladders: tuple[str, ...] = ()
 
 
 def choose(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -68,7 +71,8 @@ def select(
     to_draw: bool = False,
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    names = choose("workload", names, (*GROUPS, lengths.NAME, *examples.NAMES, *rows.TRAINED))
+    known = (*GROUPS, lengths.NAME, *STUDIES, *examples.NAMES, *rows.TRAINED)
+    names = choose("workload", names, known)
     if head_sizes or chosen_lengths or to_draw:
         if names and lengths.NAME not in names:
             raise InputError(f"--heads, --lengths and --plot need {lengths.NAME!r} among the names")
@@ -76,11 +80,14 @@ def select(
     elif not names:
         whole = settings.device != "cpu" or settings.small
         names = (*GROUPS, lengths.NAME) if whole else CPU_ROWS
+        names += ("ladders",) * (settings.device != "cpu")
+    climbs = tuple(dict.fromkeys(each for name in names for each in STUDIES.get(name, ())))
+    names = [name for name in names if name not in STUDIES]
     single = [each for name in names if name != lengths.NAME for each in GROUPS.get(name, [name])]
     if lengths.NAME not in names:
-        return Selection(tuple(dict.fromkeys(single)))
+        return Selection(tuple(dict.fromkeys(single)), ladders=climbs)
     study, points = lengths.plan(settings, head_sizes, chosen_lengths)
-    return Selection(tuple(dict.fromkeys(single)), study, points)
+    return Selection(tuple(dict.fromkeys(single)), study, points, climbs)
 
 
 def run(
@@ -110,7 +117,7 @@ def run(
         fresh = [stack.enter_context(contextlib.closing(Worker(timeout))) for _ in range(2)]
         for worker in fresh if single and size > 1 else ():
             worker.start(jobs.__name__)
-        with contextlib.closing(Crew(size, settings, timeout, say)) as crew:
+        with contextlib.closing(Crew(max(size, 1), settings, timeout, say)) as crew:
             for cases in (selection.names, selection.points):
                 for row in crew.measure(cases):
                     row.target = targets.judge(row, settings, report.device, _rivals(row, settings))
@@ -118,6 +125,10 @@ def run(
                     (report.lengths if row.point and report.lengths else report).rows.append(row)
                     save()
                     show(row)
+        if selection.ladders:
+            size = workers or _usual_workers(device)
+            report.ladders = ladders.run(selection.ladders, settings, say, size, timeout)
+            save()
         if single:
             name = "causal" if "causal" in single else single[0]
             report.compile_time = _compile_time(name, settings, fresh, say)

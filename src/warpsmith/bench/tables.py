@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from warpsmith.bench.ladders import tables as ladders
 from warpsmith.bench.records import BenchReport, Entry, Lengths, MemoryTarget, Row
 from warpsmith.report import terminal
 from warpsmith.report.terminal import milliseconds, size, text
@@ -105,6 +106,8 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
         yield text(f"\n{report.lengths.convention}. TFLOP/s:", "bold")
         yield _lengths(report.lengths)
         yield from (text(remark, "yellow") for remark in remarks(report.lengths.rows))
+    if report.ladders:
+        yield ladders.of_study(report.ladders)
     if (figure := report.compile_time) and figure.failure:
         yield text(f"\nFirst call of {figure.name}: {figure.failure}", "yellow")
     elif figure:

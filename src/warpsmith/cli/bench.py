@@ -18,7 +18,7 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
-            "models, training, depthwise and train_models, or the study lengths. "
+            "models, training, depthwise and train_models, or the studies lengths and ladders. "
             "By default, this device's suite."
         ),
     ] = None,

@@ -77,8 +77,7 @@ class Contest:
 
     def measure(self) -> Ladder:
         self.say("timing")
-        # An ample budget for each, so that the slowest too gets all of its rounds.
-        seconds = self.settings.seconds * max(len(self.runs) / 6, 1)
+        seconds = self.settings.seconds
         timings = time_interleaved(self.runs, self.device, seconds=seconds, memory=False)
         for rung in self.ladder.rungs:
             if (timing := timings.get(rung.name)) and timing.out_of_memory:

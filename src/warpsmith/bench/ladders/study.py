@@ -37,6 +37,7 @@ def run(
 ) -> Study:
     """Up to `size` ladders at a time are prepared side by side."""
     turn, ladders = Turn(), []
+    names = sorted(names, key=lambda name: name != SHALLOW)  # it compiles most, so it goes first
     workers = [Worker(timeout, turn, rank) for rank in range(min(size, len(names)))]
 
     def ask(job: Callable[..., Any], worker: Worker, name: str, *args: object) -> Ladder | None:
