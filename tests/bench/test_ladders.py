@@ -69,6 +69,14 @@ def test_the_row_says_when_no_generated_kernel_ran():
     assert ladder.passed and rungs["warpsmith"].status == "not checked"
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_the_row_sees_the_kernels_of_whatever_was_claimed(path):
+    contest = Contest(path, study.problem(path, CPU), CPU, lambda line: None)
+    contest.prepare()
+    ours = contest.ladder.rungs[-1]
+    assert ours.verified and bool(ours.kernels) == bool(contest.backend.regions)
+
+
 def test_what_cannot_run_is_not_measured_and_says_why(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: None)
     ladder, rungs = climb(dataclasses.replace(study.problem(SHALLOW, CPU), compiled=False))

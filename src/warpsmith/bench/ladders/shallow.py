@@ -60,7 +60,7 @@ def _step(
 def _whole_step(weights: list[Tensor], x: Tensor, target: Tensor) -> None:
     """The same as one graph, in which Inductor can fuse the update too."""
     for weight, gradient in zip(weights, torch.func.grad(loss)(weights, x, target)):
-        # Not `add_(alpha=)`: Inductor 2.14 folds that into a matrix product and drops the factor.
+        # Not `add_(alpha=)`: Inductor folds that into a matrix product and drops the factor.
         weight -= _RATE * gradient
 
 
