@@ -137,6 +137,8 @@ class Claims:
             return True, f"reduces {shape} tile by tile without storing it"
         if any(self._widens_for(definition, inside) for definition in definitions):
             return True, "multiplies FP8 operands without storing them widened"
+        if any(traits[tensor].window for tensor in inside):
+            return True, "keeps sliding windows in registers, with their neighbours fused"
         if not self.everything:
             return False, "no large intermediate to save: Inductor does as well"
         work = [d for d in definitions if not traits[d.tensor].view]

@@ -32,7 +32,9 @@ from warpsmith.compiler.schedule.space import (
 )
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
+from warpsmith.compiler.schedule.window_nest import has_windows
 from warpsmith.compiler.steps import HopperStep, Step
+from warpsmith.compiler.window_steps import Windows
 from warpsmith.measure.devices import Device
 
 CPU_TILE = 2**18  # elements: a few such tiles fit a core's cache
@@ -49,13 +51,25 @@ class Generator:
     tf32: bool = False
     interpreted: bool = False
     index: int | None = None  # which GPU
-    emitter: str | None = None  # None offers the schedules of both GPU emitters
+    emitter: str | None = None  # None offers the schedules of all GPU emitters
     lowerings: dict[tuple[Fused, Shape], Lowered | Unsupported] = field(default_factory=dict)
     offers: dict[Fused, tuple[list[Schedule], str | None]] = field(default_factory=dict)
+    nests: dict[Fused, Windows | str | None] = field(default_factory=dict)
     numbers: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
 
     def _scratch(self, wish: str) -> str:
         return f"{wish}.{next(self.numbers)}"
+
+    def windows(self, fused: Fused) -> Windows | str | None:
+        """The kernel as the `cuda` emitter sees it, or why that leaves it. None without windows."""
+        if fused not in self.nests:
+            self.nests[fused] = None
+            if self.emitter in (None, "cuda") and has_windows(fused, self.sizes):
+                try:
+                    self.nests[fused] = Windows(fused, self.sizes, self.device, self.interpreted)
+                except Unsupported as why:
+                    self.nests[fused] = f"cuda: {why}"
+        return self.nests[fused]
 
     def torch_steps(self, fused: Fused, role: str = "") -> list[Step]:
         lowered = lower(TorchTiling(fused, self.sizes, Shape()), self._scratch)
@@ -107,6 +121,9 @@ class Generator:
         return gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
 
     def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
+        if isinstance(windows := self.windows(fused), Windows):
+            *promising, last = (Schedule(sliding=s) for s in windows.space.candidates())
+            return Candidates(promising or [last], last)
         triton = self.triton_candidates(fused, may_split)
         hopper = self.pipelines(fused)[0] if may_split else []
         if not hopper:
@@ -125,7 +142,7 @@ class Generator:
     def pipelines(self, fused: Fused) -> tuple[list[Schedule], str | None]:
         """The `hopper` emitter's schedules, or else why it leaves a kernel with products."""
         kernel = self._lowered(fused, Shape()).kernel
-        if self.emitter == "triton" or not find(kernel.exprs(), "dot"):
+        if self.emitter in ("triton", "cuda") or not find(kernel.exprs(), "dot"):
             return [], None
         if self.device.capability != 90:
             return [], "hopper: this GPU is no H100 or H200" if self.emitter else None
@@ -150,6 +167,8 @@ class Generator:
 
     def key(self, fused: Fused) -> str:
         """Names a kernel and its size class, whatever program it came from."""
+        if isinstance(windows := self.windows(fused), Windows):
+            return windows.key()
         kernel = self._lowered(fused, Shape()).kernel
         source = emit_triton(
             dataclasses.replace(kernel, sources=()),
@@ -173,6 +192,9 @@ class Generator:
             alike = not role and schedule in (*promising, last_resort)
             return self.gpu_steps(part, schedule if alike else promising[0], role)
 
+        if schedule.sliding and isinstance(windows := self.windows(fused), Windows):
+            main, finishing = windows.steps(schedule.sliding, self._scratch)
+            return [main, *(step for part in finishing for step in helper(part, "merge"))]
         lowered = self._lowered(fused, schedule.shape)
         if schedule.pipeline is None:
             return _around(lowered, [self._triton_step(lowered.kernel, schedule, role)], helper)

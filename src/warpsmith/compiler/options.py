@@ -8,15 +8,15 @@ from typing import Any
 
 from warpsmith.base.errors import InputError
 
-EMITTERS = ("hopper", "triton", "torch")
+EMITTERS = ("hopper", "cuda", "triton", "torch")
 
 
 @dataclass(frozen=True)
 class Options:
     """None picks by device: on a GPU `rest="inductor"`, and the faster of the GPU emitters.
 
-    On CPU tensors `emitter="triton"` runs Triton's interpreter and `emitter="hopper"` a simulator,
-    which are for checking only.
+    On CPU tensors `emitter="triton"` runs Triton's interpreter, and `"hopper"` and `"cuda"` run
+    simulators, which are for checking only.
     """
 
     rest: str | None = None

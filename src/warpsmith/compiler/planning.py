@@ -20,6 +20,7 @@ from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
+from warpsmith.compiler.schedule.window_nest import join_windows
 from warpsmith.compiler.search import Search
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.measure.devices import CATALOGUE, Device
@@ -120,6 +121,8 @@ def _schedule(
     known: dict[Tensor, torch.Tensor] | None = None
     if tensors and device.is_gpu and emitter != "torch":
         known = dict(zip(plan.program.inputs, tensors, strict=True))
+    if emitter in ("triton", "cuda") and options.emitter != "triton":
+        plan.fused = join_windows(plan.fused, plan.sizes)
     search = Search(generator, options, known)
     for fused in plan.fused:
         steps = _steps(fused, emitter, search)

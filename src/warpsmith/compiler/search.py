@@ -20,8 +20,10 @@ from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
 from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.compiler.version import compiler_version
+from warpsmith.compiler.window_steps import CudaStep, Windows
 from warpsmith.measure.timing import time_interleaved
 
 log = logging.getLogger(__name__)
@@ -40,11 +42,28 @@ class Search:
         self.failures: dict[Fused, str] = {}
 
     def best(self, fused: Fused) -> list[Step]:
+        if self.generator.windows(fused) is not None:
+            return self._best_of_windows(fused)
         steps = self._chosen(fused)
         if all(step.emitter != "hopper" for step in steps):
             reason = self.generator.pipelines(fused)[1] or self.failures.get(fused)
             for step in steps:
                 step.fallback = reason if find(step.kernel.exprs(), "dot") else None
+        return steps
+
+    def _best_of_windows(self, fused: Fused) -> list[Step]:
+        nests = self.generator.nests
+        if isinstance(nests[fused], Windows):
+            try:
+                return self._chosen(fused)
+            except Unsupported as why:
+                nests[fused] = f"cuda: {why}"
+        if fused.columns:
+            parts = (dataclasses.replace(part, columns=None) for part in fused.parts())
+            return [step for part in parts for step in self.best(part)]
+        steps = self._chosen(fused)
+        for step in steps:
+            step.fallback = str(nests[fused])
         return steps
 
     def _drop(self, fused: Fused, schedule: Schedule, error: object) -> None:
@@ -77,7 +96,10 @@ class Search:
             if pipeline and self.options.emitter == "triton":
                 return None
             shape = Shape(**stored["shape"])
-            schedule = Schedule(**{**stored, "shape": shape, "pipeline": pipeline})
+            sliding = stored.get("sliding")
+            sliding = sliding and Sliding(**{**sliding, "runs": tuple(sliding["runs"])})
+            parts = {"shape": shape, "pipeline": pipeline, "sliding": sliding}
+            schedule = Schedule(**{**stored, **parts})
             steps = self.generator.gpu_steps(fused, schedule)
             self._compile(steps)
         except Exception as error:  # an entry that no longer works is searched for again
@@ -91,8 +113,8 @@ class Search:
         promising, last_resort = candidates or self.generator.candidates(fused)
         if all(schedule.pipeline for schedule in promising):
             promising = [*promising, *self.generator.triton_candidates(fused).promising]
-        # With no timing to go by, a pipeline that spills gives way to the next, if that does not.
-        pair = [schedule for schedule in promising[:2] if schedule.pipeline]
+        # With no timing to go by, a schedule that spills gives way to the next, if that does not.
+        pair = [schedule for schedule in promising[:2] if schedule.pipeline or schedule.sliding]
         if len(pair) == 2 and self._spills(fused, pair[0]) and not self._spills(fused, pair[1]):
             promising = promising[1:]
         for schedule in (*promising, last_resort):
@@ -105,12 +127,14 @@ class Search:
             else:
                 self.choices[key] = dataclasses.asdict(schedule)
                 return steps
-        raise Unsupported(f"no Triton schedule compiled: {_last_line(failure)}") from failure
+        raise Unsupported(f"no schedule compiled: {_last_line(failure)}") from failure
 
     def _spills(self, fused: Fused, schedule: Schedule) -> bool:
         values = self.generator.sizes.values
         with contextlib.suppress(Exception):  # a failure is reported when it is compiled for use
-            steps = [s for s in self.generator.gpu_steps(fused, schedule) if s.emitter == "hopper"]
+            steps = [s for s in self.generator.gpu_steps(fused, schedule) if s.emitter != "triton"]
+            if isinstance(steps[0], CudaStep):
+                return steps[0].spills() > 0
             return any(s.binaries and s.binaries.spills(s.scalars(values)) for s in steps)
         return True
 
@@ -123,7 +147,9 @@ class Search:
 
     def _compile(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            if step.binaries is not None:
+            if isinstance(step, CudaStep):
+                step.compile()
+            elif step.binaries is not None:
                 binary = step.binaries.get(step.scalars(self.generator.sizes.values))
                 if self.tensors is not None:
                     from warpsmith.compiler.emit.triton_runtime import load_binary

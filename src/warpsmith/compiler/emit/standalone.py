@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator, Mapping, Sequence
 
+from warpsmith.compiler.emit.cuda.runtime import header
 from warpsmith.compiler.emit.source import Window, number
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.ops import OPS
@@ -10,6 +11,7 @@ from warpsmith.compiler.ir.printer import signature
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.schedule.sizes import Sizes, stride_name
 from warpsmith.compiler.steps import HopperStep, Step
+from warpsmith.compiler.window_steps import CudaStep
 
 _PYTHON = {
     "add": "({0} + {1})", "sub": "({0} - {1})", "mul": "({0} * {1})", "div": "({0} / {1})",
@@ -43,11 +45,14 @@ def standalone(
     imports = {"import torch": None}
     functions: dict[str, None] = {}
     for step in steps:
-        lines = step.source.text.splitlines()
+        module = _wrapped(step) if isinstance(step, CudaStep) else step.source.text
+        lines = module.splitlines()
         start = 0
-        for statement in ast.parse(step.source.text).body:
+        for statement in ast.parse(module).body:
             text = "\n".join(lines[start : statement.end_lineno]).strip()
-            (functions if isinstance(statement, ast.FunctionDef) else imports)[text] = None
+            (imports if isinstance(statement, ast.Import | ast.ImportFrom) else functions)[text] = (
+                None
+            )
             start = statement.end_lineno or start
         if step.emitter == "hopper":
             imports[_GLUON_DESCRIPTOR] = functions[_DESCRIBE] = None
@@ -57,6 +62,22 @@ def standalone(
             imports[_DESCRIPTOR] = None
     run = _Launcher(program, sizes, fixed).lines(steps, shaped, parameters)
     return "\n\n\n".join(["\n".join(imports), *functions, _IS_LIKE, "\n".join(run)]) + "\n"
+
+
+def _wrapped(step: CudaStep) -> str:
+    """Python that holds a CUDA kernel's text, and can launch it."""
+
+    def quoted(text: str) -> str:
+        return '"""\n' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '"""'
+
+    kernel = step.source.text.replace('#include "library.cuh"\n', "")
+    return "\n".join(
+        [
+            header("launcher.py").partition("\n")[2],
+            f"LIBRARY = {quoted(header('library.cuh'))}",
+            f"{step.source.name} = LIBRARY + {quoted(kernel)}",
+        ]
+    )
 
 
 class _Launcher:
@@ -159,6 +180,9 @@ class _Launcher:
         source = step.source
         arguments = [self._argument(name, step) for name in source.tensors]
         arguments += map(self.python, source.scalars.values())
+        if isinstance(step, CudaStep):
+            shape = f"{self.python(step.count)}, {step.schedule.threads}"
+            return f'launch_cuda({source.name}, "{source.name}", {shape}, {", ".join(arguments)})'
         arguments += (f"{name}={value}" for name, value in step.settings().items())
         counts = [
             f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})"

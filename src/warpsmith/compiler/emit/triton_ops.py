@@ -66,7 +66,7 @@ def template(expr: Expr, device: Device) -> str:
     if expr.args[-1].dtype.is_floating_point:
         if op == "tanh" and expr.value == COARSE and device.capability >= 75:
             return "coarse_tanh({0})"
-        if op == "div" and expr.value == COARSE and _is_positive(expr.args[1]):
+        if op == "div" and expr.value == COARSE and is_positive(expr.args[1]):
             return "over_positive({0}, {1})"
         # The fast exponential's error is that of rounding its argument once more.
         rounded = op == "exp" and _is_rounded(first)
@@ -82,7 +82,7 @@ def template(expr: Expr, device: Device) -> str:
     return found or _COMMON[op]
 
 
-def _is_positive(expr: Expr) -> bool:
+def is_positive(expr: Expr) -> bool:
     """True for a sigmoid's denominator, which is one or more."""
     terms = expr.args if expr.op == "add" else (expr, expr)
     return terms[0].op == "exp" and terms[1].op == "const" and terms[1].value >= 1

@@ -15,14 +15,21 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.frontend import aten_elementwise, aten_products, aten_reductions, aten_views
+from warpsmith.compiler.frontend import (
+    aten_convolutions,
+    aten_elementwise,
+    aten_products,
+    aten_reductions,
+    aten_views,
+)
 from warpsmith.compiler.frontend.rules import RULES, Call
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FP8, Tensor
 from warpsmith.compiler.ir.program import Builder
 
-_RULE_MODULES = aten_elementwise, aten_products, aten_reductions, aten_views  # they fill RULES
+# Importing them fills RULES.
+_RULE_MODULES = aten_convolutions, aten_elementwise, aten_products, aten_reductions, aten_views
 DTYPES = {
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
     torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8,

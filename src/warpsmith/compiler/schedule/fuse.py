@@ -14,6 +14,7 @@ from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.operands import fix_page_sizes, pull_scales
 from warpsmith.compiler.schedule.partition import Stage
 from warpsmith.compiler.schedule.sizes import Sizes, Specialise
+from warpsmith.compiler.schedule.windows import has_window, sizes_to_fix, sliding_axes
 
 UNROLL = 4
 
@@ -26,11 +27,11 @@ class Fused:
     targets: tuple[Expr, ...]
     values: tuple[Expr, ...]
     sources: tuple[str, ...] = ()
-    # Work that follows, and reduces the same product along its other side. It has its own axes.
+    # Work with its own axes that reads the same: a product's other side, or a window's totals.
     columns: "Fused | None" = None
 
     def parts(self) -> list["Fused"]:
-        return [self, self.columns] if self.columns else [self]
+        return [self, *self.columns.parts()] if self.columns else [self]
 
     def written(self) -> list[Tensor]:
         return [target.value for part in self.parts() for target in part.targets]
@@ -62,6 +63,10 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     values = build.rewrite(build.rewrite(fused.values, _split_range), pull_scales)
     fix_page_sizes(values)
+    if has_window(values, sizes):  # its schedules unroll it in their own way
+        if open_sizes := sizes_to_fix(values, sizes):
+            raise Specialise(open_sizes)
+        return dataclasses.replace(fused, values=tuple(values))
     _fix_short_sums(values, sizes)
     return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
 
@@ -108,7 +113,11 @@ def _split_axes(fused: Fused, sizes: Sizes) -> Fused:
     """
     for expr in find([*fused.targets, *fused.values], "floordiv", "mod"):
         axis, divisor = expr.args
-        if axis not in fused.axes or not divisor.on_host:
+        if (
+            axis not in fused.axes
+            or axis in sliding_axes(fused.values, sizes)
+            or not divisor.on_host
+        ):
             continue
         if sizes(divisor) < 1 or sizes(axis) % sizes(divisor):
             continue

@@ -15,6 +15,7 @@ from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
+from warpsmith.compiler.schedule.windows import WindowStorage
 
 CHEAP = 12  # operations an element that cost less than reading it back
 SHORT_CONTRACTION = 400  # below this, repeating a product beats storing it
@@ -84,6 +85,7 @@ class _Partition:
         self.sizes = sizes
         self.traits = traits_of(definitions, sizes)
         self.linked = linked_operands(definitions, self.traits, sizes)
+        self.windows = WindowStorage(definitions, self.traits, sizes)
         self.uses: dict[Tensor, dict[Use, None]] = defaultdict(dict)
         self.depths: dict[Tensor, int] = defaultdict(int)
         self.stages: dict[Tensor, Stage] = {}
@@ -231,6 +233,8 @@ class _Partition:
         busiest = max(Counter(use.root for use in uses).values())
         if busiest > MOST_USES or self.depths[tensor] > MOST_DEPTH:
             return True
+        if (verdict := self.windows.must_store(tensor, uses, self.stages)) is not None:
+            return verdict
         if tensor not in self.linked and any(use.as_operand for use in uses):
             return traits.reduces or traits.cost > CHEAP or not all(map(self._loaded_once, uses))
         bulk = (use for use in uses if self.sizes.count(use.axes) * 16 > traits.count)

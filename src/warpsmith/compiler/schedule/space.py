@@ -12,6 +12,7 @@ from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, exprs_of, walk
 from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, power_of_two
 from warpsmith.compiler.schedule.traits import operation_cost
+from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.measure.devices import Device
 
 MOST_CANDIDATES = 7
@@ -49,6 +50,7 @@ class Schedule:
     # The most for a thread. Told nothing, the assembler makes room for more blocks by issuing
     # loads one at a time.
     registers: int | None = None
+    sliding: Sliding | None = None  # for the `cuda` emitter, which uses nothing else here
 
     @property
     def lanes(self) -> int:

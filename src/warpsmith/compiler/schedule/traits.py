@@ -9,6 +9,7 @@ from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.operands import as_scaled
 from warpsmith.compiler.schedule.products import Factored, as_product, as_vector_product
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.windows import defines_window
 
 TILE = 256  # the longest axis that a matrix tile holds whole
 _SLOW = {"div", "floordiv", "mod", "truncdiv", "fmod", "pow", "sqrt", "rsqrt", "tanh", "erf"}
@@ -34,6 +35,7 @@ class Traits:
     reduced: frozenset[Tensor] = frozenset()  # the matrices that it is a reduction of
     gathered: bool = False  # elements picked by indices that are data, or a view of such
     quantised: bool = False  # FP8 elements, perhaps widened and scaled
+    window: bool = False  # a sum over a sliding window
 
 
 def operation_cost(expr: Expr) -> int:
@@ -67,6 +69,8 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
     wide = count > 2 * sum(table[source].count for source in sources)
     product = as_product(body) or as_vector_product(body)
     bases = {t.base or x: table[t.base or x] for x, t in operands.items()}
+    if body.op == "reduce" and defines_window(definition, table, sizes):
+        return Traits(count, sources=sources, cost=sizes(body.args[0]), reduces=True, window=True)
     if body.op == "reduce":
         length = sizes(body.args[0])
         large = {x: t for x, t in bases.items() if t.count > count and (t.wide or not product)}

@@ -1,0 +1,144 @@
+// Runs a generated kernel on a CPU, to check it where there is no GPU. Each thread is a coroutine
+// that runs until its next barrier, so a missing barrier shows as a wrong result. An access that
+// is misaligned or outside every tensor is skipped and counted.
+
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#define ON_HOST
+#define DEVICE static inline
+#define KERNEL(threads, blocks) static void
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+
+static struct { unsigned x; } threadIdx, blockIdx;
+
+namespace host {
+
+struct Copy { void* to; const void* from; };
+struct Thread { ucontext_t context; int waits_for; float offered; std::vector<Copy> copies; };
+enum { NOBODY, WARP, BLOCK, FINISHED };
+
+static std::vector<Thread> threads;
+static ucontext_t scheduler;
+static std::function<void()> kernel;
+static const long long* ranges;  // each tensor's first byte and the one past its last, then zero
+static int faults;
+
+static bool allowed(const void* pointer, int bytes) {
+    const long long at = (long long)pointer;
+    for (const long long* range = ranges; range[0]; range += 2)
+        if (at % bytes == 0 && at >= range[0] && at + bytes <= range[1]) return true;
+    faults++;
+    return false;
+}
+
+static void wait(int group) {
+    threads[threadIdx.x].waits_for = group;
+    swapcontext(&threads[threadIdx.x].context, &scheduler);
+}
+
+static bool release(size_t first, size_t count, int group) {
+    for (size_t n = first; n < first + count; n++)
+        if (threads[n].waits_for != group) return false;
+    for (size_t n = first; n < first + count; n++) threads[n].waits_for = NOBODY;
+    return true;
+}
+
+// Returns the number of faults.
+static int launch(int blocks, int count, const long long* tensors, std::function<void()> body) {
+    constexpr size_t STACK = 1 << 18;
+    std::unique_ptr<char[]> stacks(new char[count * STACK]);
+    threads.assign(count, {});
+    kernel = body, ranges = tensors, faults = 0;
+    for (blockIdx.x = 0; (int)blockIdx.x < blocks; blockIdx.x++) {
+        for (int n = 0; n < count; n++) {
+            getcontext(&threads[n].context);
+            threads[n].context.uc_stack = {&stacks[n * STACK], 0, STACK};
+            makecontext(&threads[n].context, [] { kernel(), wait(FINISHED); }, 0);
+        }
+        for (bool moved = true; moved;) {
+            for (threadIdx.x = 0; (int)threadIdx.x < count; threadIdx.x++)
+                if (threads[threadIdx.x].waits_for == NOBODY)
+                    swapcontext(&scheduler, &threads[threadIdx.x].context);
+            moved = release(0, count, BLOCK);
+            for (int first = 0; first < count; first += 32) moved |= release(first, 32, WARP);
+        }
+        if (!release(0, count, FINISHED)) return faults + 1;  // a barrier that some never reach
+    }
+    return faults;
+}
+
+}  // namespace host
+
+DEVICE void __syncwarp() { host::wait(host::WARP); }
+DEVICE void __syncthreads() { host::wait(host::BLOCK); }
+
+DEVICE float __shfl_xor_sync(unsigned, float value, int gap) {
+    host::threads[threadIdx.x].offered = value;
+    __syncwarp();
+    value = host::threads[threadIdx.x ^ gap].offered;
+    __syncwarp();
+    return value;
+}
+
+DEVICE float __uint_as_float(unsigned bits) { return *(float*)&bits; }
+DEVICE unsigned __float_as_uint(float value) { return *(unsigned*)&value; }
+
+struct bf16;
+struct f16;
+template <int BYTES> struct Words;
+
+template <int BYTES> DEVICE Words<BYTES> load_bytes(const void* from, bool inside) {
+    Words<BYTES> got = {};
+    if (inside && host::allowed(from, BYTES)) memcpy(&got, from, BYTES);
+    return got;
+}
+
+template <int BYTES> DEVICE void store_bytes(void* to, bool inside, Words<BYTES> given) {
+    if (inside && host::allowed(to, BYTES)) memcpy(to, &given, BYTES);
+}
+
+DEVICE void start_copy(void* to, const void* from) {
+    memset(to, 255, 16);  // NaN until it is awaited
+    if (host::allowed(from, 16)) host::threads[threadIdx.x].copies.push_back({to, from});
+}
+
+DEVICE void await_copies() {
+    for (host::Copy copy : host::threads[threadIdx.x].copies) memcpy(copy.to, copy.from, 16);
+    host::threads[threadIdx.x].copies.clear();
+    __syncwarp();
+}
+
+DEVICE float widen(const f16&, unsigned word, int half) {
+    const unsigned bits = word >> 16 * half, exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float finite = ldexpf(exponent ? fraction + 1024 : 2 * fraction, (int)exponent - 25);
+    const float value = exponent < 31 ? finite : fraction ? NAN : INFINITY;
+    return bits & 32768 ? -value : value;
+}
+
+DEVICE unsigned half_bits(float x) {
+    const float size = fabsf(x);
+    const unsigned sign = __float_as_uint(x) >> 16 & 32768;
+    if (!(size < 65520.f)) return sign | (x != x ? 0x7fff : 0x7c00);
+    const int exponent = size < 0x1p-14f ? -14 : ilogbf(size);
+    return sign | (((exponent + 14) << 10) + (unsigned)rintf(ldexpf(size, 10 - exponent)));
+}
+
+DEVICE unsigned brain_bits(float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+DEVICE unsigned narrow(const f16&, float a, float b) { return half_bits(a) | half_bits(b) << 16; }
+DEVICE unsigned narrow(const bf16&, float a, float b) { return brain_bits(a) | brain_bits(b) << 16; }
+DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
+DEVICE float coarse_exp2(float x) { return exp2f(x); }
+DEVICE float coarse_rsqrt(float x) { return rsqrtf(x); }
+DEVICE float coarse_tanh(float x) { return tanhf(x); }
+DEVICE float coarse_divide(float a, float b) { return a / b; }

@@ -1,0 +1,145 @@
+"""From a kernel with windows and a schedule to steps: nest, unroll, emit as CUDA C++."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warpsmith.base import cache
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.emit.cuda import runtime
+from warpsmith.compiler.emit.cuda.kernel import Frame, emit_cuda
+from warpsmith.compiler.emit.index_width import LIMIT, fits_32_bits
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.ir.printer import Printer
+from warpsmith.compiler.ir.shapes import flat_position
+from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Store
+from warpsmith.compiler.schedule.window_nest import Nest, nest_of
+from warpsmith.compiler.schedule.window_space import Sliding, WindowSpace
+from warpsmith.compiler.schedule.window_unroll import Unrolled, unroll
+from warpsmith.compiler.steps import Buffers, Launch, Step
+from warpsmith.measure.devices import Device
+
+_UNNAMED = "ws_unnamed"
+
+
+@dataclass(eq=False, kw_only=True)
+class CudaStep(Step):
+    """With no `device` it runs on the CPU, slowly, to be checked."""
+
+    schedule: Sliding
+    count: Expr  # of blocks
+    device: Device | None
+
+    @property
+    def emitter(self) -> str:
+        return "cuda"
+
+    def settings(self) -> dict[str, Any]:
+        runs = "x".join(map(str, self.schedule.runs))
+        return dataclasses.asdict(self.schedule) | {"runs": runs}
+
+    def compile(self) -> Callable[..., None]:
+        if self.device is None:
+            return runtime.simulator(self.source)
+        return runtime.build(self.source.text, self.device).kernel(self.source.name)
+
+    def spills(self) -> int:
+        return (
+            runtime.spilled_bytes(runtime.build(self.source.text, self.device))
+            if self.device
+            else 0
+        )
+
+    def bind(self, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Launch:
+        places = [slots[tensor] for tensor in self.source.tensors.values()]  # type: ignore[index]
+        kernel, scalars = self.compile(), self.scalars(values)
+        count, threads = build.host_value(self.count, values), self.schedule.threads
+
+        def launch(buffers: Buffers) -> None:
+            kernel(count, threads, *[buffers[slot] for slot in places], *scalars)
+
+        return launch
+
+
+class Windows:
+    """One kernel's nest. Raises Unsupported, with the reason, if the `cuda` emitter leaves it."""
+
+    def __init__(self, fused: Fused, sizes: Sizes, device: Device, simulated: bool) -> None:
+        runtime.check_available(device, simulated)
+        self.fused, self.sizes, self.device, self.simulated = fused, sizes, device, simulated
+        self.nest = nest_of(fused, sizes)
+        if any(not sizes.count(load.value.shape) for load in find(self.nest.exprs(), "load")):
+            raise Unsupported("it reads an empty tensor")
+        self.space = WindowSpace(self.nest, sizes, device)
+
+    def key(self) -> str:
+        """Names the kernel and its size class, whatever program it came from."""
+        sizes, exprs = self.sizes, self.nest.exprs()
+        tensors = dict.fromkeys(load.value for load in find(exprs, "load"))
+        plain = {t: Tensor(f"x{n}", t.shape, t.dtype) for n, t in enumerate(tensors)}
+        exprs = build.rewrite(
+            exprs, lambda e: build.load(plain[e.value], e.args) if e.op == "load" else None
+        )
+        show = Printer(exprs)
+        texts = [*map(show, exprs), *show.take()]
+        layouts = [
+            (t.dtype, t in sizes.unaligned, *map(show, sizes.strides_of(t))) for t in tensors
+        ]
+        classes = [((sizes(a) - 1).bit_length(), show(a.extent)) for a in self.nest.axes]
+        return cache.digest(*texts, str(layouts), str(classes), self.device.name)
+
+    def steps(self, schedule: Sliding, scratch: Callable[[str], str]) -> tuple[Step, list[Fused]]:
+        """The kernel, and the work that finishes its totals."""
+        nest, sizes = self.nest, self.sizes
+        work = unroll(nest, schedule.runs, sizes)
+        pieces = build.const(self.space.pieces(schedule))
+        kept = build.product(axis.extent for axis in work.kept)
+        count = build.mul(build.ceil_div(kept, schedule.lanes), pieces)
+        stores = [Store(target, value) for target, value in nest.stores]
+        partial, finishing = None, []
+        if nest.totals:
+            shape = (pieces, kept, build.const(len(work.sums)))
+            partial = Tensor(scratch("sums"), shape, torch.float32)
+            finishing = list(_finishing(nest, schedule, work, partial))
+            stores += [Store(build.load(partial, [build.ZERO] * 3), t.term) for t in nest.totals]
+        sources = tuple(dict.fromkeys(line for part in self.fused.parts() for line in part.sources))
+        kernel = Kernel({}, [], [*stores], sources)
+        if not sizes.holds(build.apply("lt", count, LIMIT)):
+            raise Unsupported("it would need too many blocks")
+        points = build.product(axis.extent for axis in nest.axes)
+        narrow = fits_32_bits(kernel, sizes) and sizes.holds(build.apply("lt", points, LIMIT))
+        frame = Frame(_UNNAMED, sources, narrow, build.opaque(pieces), partial)
+        source = emit_cuda(work, schedule, frame, sizes)
+        code = source.text[source.text.index("KERNEL") :]
+        source.name = f"ws_window_{cache.digest(code)[:6]}"
+        source.text = source.text.replace(f"\n{_UNNAMED}(", f"\n{source.name}(")
+        why = "windows held in registers" + ", sums shared among blocks" * bool(nest.totals)
+        device = None if self.simulated else self.device
+        step = CudaStep(kernel, source, {}, why, schedule=schedule, count=count, device=device)
+        return step, finishing
+
+
+def _finishing(nest: Nest, schedule: Sliding, work: Unrolled, partial: Tensor) -> Iterator[Fused]:
+    """Each total becomes a sum over the blocks' results, which lie as `unroll` numbered them."""
+    runs = [build.const(run) for run in schedule.runs[: len(nest.kept)]]
+    piece = build.axis(PIECE, partial.shape[0])
+    counts = [build.product([*runs, *(tap.extent for tap in t.taps)]) for t in nest.totals]
+    table = {}
+    for total, start in zip(nest.totals, itertools.accumulate([build.ZERO, *counts], build.add)):
+        outer, inner = (
+            [build.apply(op, axis, run) for axis, run in zip(total.kept, runs, strict=True)]
+            for op in ("floordiv", "mod")
+        )
+        place = flat_position([*inner, *total.taps], [*runs, *(tap.extent for tap in total.taps)])
+        row = flat_position(outer, [axis.extent for axis in work.kept])
+        term = build.load(partial, [piece, row, build.add(start, place)])
+        table[total.reduction] = build.reduce("sum", piece, term)
+    for fused in nest.finishing:
+        yield dataclasses.replace(fused, values=tuple(build.replace(fused.values, table)))
