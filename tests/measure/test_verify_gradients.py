@@ -140,6 +140,32 @@ def test_under_autocast_the_slack_is_that_of_its_dtype(device):
         assert verify(model, good, x) and not verify(model, bad, x)
 
 
+KINKS = {
+    "relu": lambda h: F.relu(h, inplace=True),
+    "where": lambda h: torch.where(h > 0, h, 0.1 * h),
+    "pool": lambda h: F.max_pool1d(F.pad(h[..., None], (0, 1)), 2)[..., 0],
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_rounding_may_cross_a_kink_but_hides_no_fault(name, device):
+    def layer(x, w, shift=0.0):
+        return KINKS[name](x @ w + shift) @ w.T
+
+    x, w = torch.randn(40, 16, device=device), torch.randn(16, 64, device=device)
+    x[0], w[0, 0] = torch.eye(16)[0], 1e-7  # one activation is just above zero
+    verdict = verify(layer, lambda x, w: layer(x, w, -2e-7), x, w)
+    assert verdict and "kink" in verdict.notes[0], verdict
+    assert not verify(layer, layer, x, w).notes
+    assert not verify(layer, lambda x, w: layer(x, scaled(w, 1.001), -2e-7), x, w)
+
+
+def test_a_wrong_gradient_at_an_exact_tie_is_rejected():
+    x = torch.randn(6, 9).round()
+    assert not verify(lambda x: x.amax(-1), lambda x: x.max(-1).values, x, draws=0)
+    assert not verify(F.relu, lambda x: x.clamp(min=0), x, draws=0)
+
+
 def test_everything_is_left_as_it_was():
     model, x = nn.Sequential(Block(), nn.Dropout(0.3)), torch.randn(3, 20, 16)
     kept = model[0].mix.weight.grad = torch.ones(16, 16)

@@ -162,6 +162,12 @@ class Pool:
             draw.eager.wrong = 0
         self.draws.append(draw)
 
+    def allow(self, truth: torch.Tensor, other: torch.Tensor, least: float = 0.0) -> None:
+        """Name another right answer to the last draw. Eager counts as erring at least as much."""
+        truth, other = _real(truth), _real(other)
+        eager, theirs = self.draws[-1].eager, _measure(truth, other, other, least).eager
+        eager.squares, eager.tail = max(eager.squares, theirs.squares), max(eager.tail, theirs.tail)
+
     @property
     def count(self) -> int:
         return sum(draw.count for draw in self.draws)

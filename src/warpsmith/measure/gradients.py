@@ -14,6 +14,7 @@ from warpsmith.measure.compare import rms
 from warpsmith.measure.widen import FLOATS, Widened
 
 Tensors = dict[str, torch.Tensor]
+_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -132,12 +133,13 @@ def step(
     leaves = list({id(tensor): tensor for tensor in (*given, *parameters)}.values())
     cotangents: list[torch.Tensor] = []
     autocast = any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+    torch.clear_autocast_cache()
 
     def run() -> object:
-        if autocast:  # a real step finds new weights, and casts them again
-            torch.clear_autocast_cache()
         with torch.enable_grad():
             ends = _ends(trees.call(function, inputs))
+        if autocast:  # a real step finds new weights, and casts them again
+            torch.clear_autocast_cache()
         if not ends:
             raise NoGradient("no result requires grad")
         if [end.shape for end in ends] != [cotangent.shape for cotangent in cotangents]:
@@ -155,9 +157,6 @@ def parameters(program: Any) -> list[torch.Tensor]:
 
 class NoGradient(RuntimeError):
     """There is no backward pass to run."""
-
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 @contextlib.contextmanager

@@ -76,6 +76,7 @@ class Reference:
         self.slicing: Slicing | None = None
         self.eager_fits = True
         self.restricts_inputs = False
+        self.kinked = False
         self.notes: list[str] = []
         self._casts: set[torch.dtype] = set()
         self._settled = False
@@ -111,6 +112,12 @@ class Reference:
         """Eager, in one piece."""
         backward = self.backward(cotangents)
         return observe(self.program, inputs, seed, snapshot, self.find_state, backward=backward)
+
+    def nudged(self, baseline: Baseline, snapshot: state.Snapshot) -> Iterator[Tensors]:
+        """The true gradients on either side of the kinks that rounding can cross."""
+        for nudge in (1, -1):
+            arguments = baseline.inputs, baseline.seed, snapshot, baseline.eager
+            yield self._truth(*arguments, nudge).gradients
 
     def _paired(
         self, inputs: trees.Arguments, seed: int, eager: Outcome, truth: Outcome
@@ -248,7 +255,12 @@ class Reference:
         return run(inputs) if self.eager_fits or not self.slicing else self.slicing.run(run, inputs)
 
     def _truth(
-        self, inputs: trees.Arguments, seed: int, snapshot: state.Snapshot, eager: Outcome
+        self,
+        inputs: trees.Arguments,
+        seed: int,
+        snapshot: state.Snapshot,
+        eager: Outcome,
+        nudge: int = 0,
     ) -> Outcome:
         if (wide := self.wide) is None:
             return eager
@@ -257,13 +269,14 @@ class Reference:
         sizes = set() if self.slicing else {tensor.numel() for tensor in integers}
 
         def run(part: trees.Arguments, cotangents: Tensors | None) -> Outcome:
-            mode = Widened(wide, self.working, self.kept, sizes)
+            mode = Widened(wide, self.working, self.kept, sizes, nudge)
             backward = self.backward(cotangents)
             outcome = observe(
                 self.program, part, seed, snapshot, self.find_state, mode, eager.written, backward
             )
             self._casts |= mode.casts
             self.involved |= mode.casts
+            self.kinked |= mode.kinked and backward is not None
             self.restricts_inputs |= mode.restricts_inputs
             return outcome
 

@@ -112,6 +112,8 @@ class Verifier:
             except _Rejected as rejection:
                 verdict = rejection.verdict
         notes = list(self.reference.notes)
+        if trial.nudging and verdict:
+            notes.append("gradients agree only if values within rounding of a kink may cross it")
         if self._shuffle:
             notes.append("the reference accepts only some values, so the example's were shuffled")
         if trial.random and not verdict:
@@ -200,6 +202,7 @@ class _Trial:
         self.keep = keep
         self.count = 0
         self.random = False
+        self.nudging = False  # it takes two more truths a draw, so only a failure switches it on
         # The last results stay alive, so that fresh ones cannot have their addresses.
         self._previous: list[tuple[gradients.Tensors, set[Hashable]]] = []
 
@@ -209,19 +212,26 @@ class _Trial:
         for scale in verifier.scales:
             if scale is not None and not verifier.draws:
                 break
-            pools: dict[str, Pool] = {}
-            index = 0
-            while index < verifier.draws + (scale is None) or self._wants_more(pools, scale, index):
-                self._draw(scale, index, pools)
-                index += 1
-                if any(pool.assess()[0] > 1000 for pool in _telling(pools, scale)):
-                    break
-            judged += _telling(pools, scale)
+            pools = self._pools(scale)
+            if verifier.reference.kinked and not self.nudging and _fails_backward(pools):
+                self.nudging = True
+                pools = self._pools(scale)
+            judged += pools
             if any(pool.assess()[0] > 1 for pool in judged):
                 break
         if not judged:
             raise InputError("the reference returns no tensor and changes none: nothing to verify")
         return max(judged, key=lambda pool: pool.assess()[0]).verdict()
+
+    def _pools(self, scale: Scale) -> list[Pool]:
+        pools: dict[str, Pool] = {}
+        index, least = 0, self.verifier.draws + (scale is None)
+        while index < least or self._wants_more(pools, scale, index):
+            self._draw(scale, index, pools)
+            index += 1
+            if any(pool.assess()[0] > 1000 for pool in _telling(pools, scale)):
+                break
+        return _telling(pools, scale)
 
     def _wants_more(self, pools: dict[str, Pool], scale: Scale, done: int) -> bool:
         """Whether every failure so far could be chance."""
@@ -257,6 +267,14 @@ class _Trial:
                     pools[path] = Pool(label + where, slack)
                 least = baseline.floors.get(path, 0.0)
                 pools[path].add(truth, eager, candidate, is_example, least)
+            if self.nudging:
+                self._allow_for_kinks(baseline, pools)
+
+    def _allow_for_kinks(self, baseline: Baseline, pools: dict[str, Pool]) -> None:
+        truth = baseline.truth.gradients
+        for other in self.verifier.reference.nudged(baseline, self.snapshot):
+            for path in other.keys() & truth.keys() & baseline.eager.gradients.keys():
+                pools[path].allow(truth[path], other[path], baseline.floors.get(path, 0.0))
 
     def _call(self, baseline: Baseline) -> Outcome:
         try:
@@ -304,6 +322,12 @@ def _comparable(path: str, baseline: Baseline, got: Outcome) -> list[torch.Tenso
                 raise _Rejected(f"{path} holds an index that is repeated or out of range")
             return [truth, eager, candidate]
     return tensors
+
+
+def _fails_backward(pools: list[Pool]) -> bool:
+    """Whether some gradients fail, and nothing else does."""
+    failing = [pool.name for pool in pools if pool.assess()[0] > 1]
+    return bool(failing) and all(name.startswith(gradients.label("")) for name in failing)
 
 
 def _telling(pools: dict[str, Pool], scale: Scale) -> list[Pool]:

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.measure import trees
+from warpsmith.measure import kinks, trees
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # exact inputs: they are not widened until used
@@ -55,6 +55,7 @@ class Widened(TorchFunctionMode):
     Tensors get a wide twin on first use, so parameters, closures and arguments are treated alike
     and none is written to. A cast to a dtype in `kept` still rounds: it is part of the meaning.
     Arg-reductions that give one of `choice_sizes` many indices are recorded, with their operands.
+    A `nudge` of 1 or -1 moves the operands of kinked operations by a rounding (`kinks`).
     """
 
     def __init__(
@@ -63,12 +64,14 @@ class Widened(TorchFunctionMode):
         working: frozenset[torch.dtype],
         kept: frozenset[torch.dtype],
         choice_sizes: Collection[int] = (),
+        nudge: int = 0,
     ) -> None:
         super().__init__()
         self.wide, self.working, self.kept = wide, working, kept
         self.casts: set[torch.dtype] = set()  # the narrow dtypes that the program cast to
         self.choices: list[Choice] = []
-        self._choice_sizes = choice_sizes
+        self._choice_sizes, self._nudge = choice_sizes, nudge
+        self.kinked = False  # whether a gradient passed through a kink
         # Whether other float inputs could be fatal: as probabilities, or turned into indices.
         self.restricts_inputs = False
         self._from_inputs = WeakIdKeyDictionary()
@@ -149,6 +152,11 @@ class Widened(TorchFunctionMode):
 
         wide_args = self._widen(args)
         wide_kwargs = {key: self._widen(value) for key, value in kwargs.items()}
+        if kinks.is_kinked(name, wide_args):
+            self.kinked = True
+            if self._nudge:
+                in_place = bool(kwargs.get("inplace")) or name[-1] == "_" != name[0]
+                wide_args = (kinks.nudged(wide_args[0], self._nudge, in_place), *wide_args[1:])
         with torch._C._DisableAutocast():
             result = func(*wide_args, **wide_kwargs)
         if target in self._dtypes and isinstance(args[0], torch.Tensor):
@@ -163,7 +171,11 @@ class Widened(TorchFunctionMode):
     def _follow(self, name: str, operands: tuple[Any, ...], result: Any) -> None:
         if not any(tensor in self._from_inputs for tensor in _tensors_in(operands)):
             return
-        self.restricts_inputs |= name in _NEED_PROBABILITIES
+        # What an in-place draw overwrites is no probability.
+        read = _tensors_in(operands[name == "bernoulli_" :])
+        self.restricts_inputs |= name in _NEED_PROBABILITIES and any(
+            tensor in self._from_inputs for tensor in read
+        )
         for tensor in _tensors_in(result):
             if tensor.is_floating_point():
                 self._from_inputs[tensor] = True
