@@ -163,7 +163,7 @@ def test_rounding_may_cross_a_kink_but_hides_no_fault(name, device):
 def test_a_wrong_gradient_at_an_exact_tie_is_rejected():
     x = torch.randn(6, 9).round()
     assert not verify(lambda x: x.amax(-1), lambda x: x.max(-1).values, x, draws=0)
-    assert not verify(F.relu, lambda x: x.clamp(min=0), x, draws=0)
+    assert not verify(F.relu, lambda x: x * (x >= 0), x, draws=0)
 
 
 def test_everything_is_left_as_it_was():
