@@ -270,3 +270,15 @@ def test_a_listing_stands_alone(device):
     if device == "cuda":
         truth = layer.backward(*(x.double() for x in inputs))
         assert_agree(module.run(*inputs), layer.backward(*inputs), truth, BF16)
+
+
+@slow
+def test_what_the_cuda_emitter_cannot_print_does_not_cost_it_the_window(device):
+    def function(x, w, levels):
+        return F.conv1d(x, w, padding=1, groups=3) * levels
+
+    x, w = torch.randn(2, 3, 24, device=device), torch.randn(3, 1, 3, device=device)
+    levels = torch.randint(9, (2, 3, 24), dtype=torch.uint8, device=device)
+    backend = assert_like_eager(function, x, w, levels, emitter="cuda", narrowest=F32)
+    window, rest = kernels_of(backend)
+    assert window.emitter == "cuda" and "torch.uint8" in rest.fallback

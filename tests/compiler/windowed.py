@@ -134,7 +134,7 @@ def forced(kept, walked, lanes, pieces=2):
 
     def candidates(space):
         runs = fitted(kept, space.nest.kept) + fitted(walked, space.nest.walked)
-        return [Sliding(runs, lanes, threads=64)]
+        return [Sliding(runs, lanes, threads=64, prefetch=True)]
 
     with (
         mock.patch.object(WindowSpace, "candidates", candidates),

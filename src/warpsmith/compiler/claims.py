@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from warpsmith.compiler.claim_pairs import join_pairs
+from warpsmith.compiler.emit.cuda.runtime import FIRST_SUPPORTED
 from warpsmith.compiler.frontend.fx_tools import example, hint
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor
@@ -138,6 +139,9 @@ class Claims:
         if any(self._widens_for(definition, inside) for definition in definitions):
             return True, "multiplies FP8 operands without storing them widened"
         if any(traits[tensor].window for tensor in inside):
+            device = describe(example(nodes[0]).device)
+            if not self.everything and device.is_gpu and device.capability < FIRST_SUPPORTED:
+                return False, "windows have no schedule on this GPU that rivals the vendor's"
             return True, "keeps sliding windows in registers, with their neighbours fused"
         if not self.everything:
             return False, "no large intermediate to save: Inductor does as well"

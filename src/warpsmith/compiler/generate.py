@@ -33,6 +33,7 @@ from warpsmith.compiler.schedule.space import (
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
 from warpsmith.compiler.schedule.window_nest import has_windows
+from warpsmith.compiler.schedule.window_padding import padded_ahead
 from warpsmith.compiler.steps import HopperStep, Step
 from warpsmith.compiler.window_steps import Windows
 from warpsmith.measure.devices import Device
@@ -57,7 +58,7 @@ class Generator:
     nests: dict[Fused, Windows | str | None] = field(default_factory=dict)
     numbers: itertools.count = field(default_factory=itertools.count)  # type: ignore[type-arg]
 
-    def _scratch(self, wish: str) -> str:
+    def scratch(self, wish: str) -> str:
         return f"{wish}.{next(self.numbers)}"
 
     def windows(self, fused: Fused) -> Windows | str | None:
@@ -72,17 +73,25 @@ class Generator:
         return self.nests[fused]
 
     def torch_steps(self, fused: Fused, role: str = "") -> list[Step]:
-        lowered = lower(TorchTiling(fused, self.sizes, Shape()), self._scratch)
+        parts = [fused]
+        if has_windows(fused, self.sizes):
+            with contextlib.suppress(Unsupported):
+                parts = [dataclasses.replace(part, columns=None) for part in fused.parts()]
+                parts = [p for part in parts for p in padded_ahead(part, self.sizes, self.scratch)]
+        return [step for part in parts for step in self._torch_steps(part, role)]
+
+    def _torch_steps(self, fused: Fused, role: str) -> list[Step]:
+        lowered = lower(TorchTiling(fused, self.sizes, Shape()), self.scratch)
         scores = max(
             (self.sizes.count(dot.axes) for dot in find(lowered.kernel.exprs(), "dot")), default=0
         )
         if lowered.kernel.summarises and scores < SMALL_SCORES:
-            lowered = lower(TorchTiling(fused, self.sizes, Shape(skip=False)), self._scratch)
+            lowered = lower(TorchTiling(fused, self.sizes, Shape(skip=False)), self.scratch)
         budget = GPU_TILE if self.device.is_gpu else CPU_TILE
         if fused.columns and not lowered.kernel.surely_skips:
             with contextlib.suppress(Unsupported):
                 shape = Shape(band=math.isqrt(budget))
-                lowered = lower(TorchTiling(fused, self.sizes, shape), self._scratch)
+                lowered = lower(TorchTiling(fused, self.sizes, shape), self.scratch)
         kernel = lowered.kernel
         source = _named(emit_torch(kernel, self.sizes, _UNNAMED), kernel, role)
         blocks = torch_blocks(kernel, self.sizes, budget)
@@ -93,7 +102,7 @@ class Generator:
         if (fused, shape) not in self.lowerings:
             try:
                 self.lowerings[fused, shape] = lower(
-                    GpuTiling(fused, self.sizes, shape), self._scratch
+                    GpuTiling(fused, self.sizes, shape), self.scratch
                 )
             except Unsupported as why:
                 self.lowerings[fused, shape] = why
@@ -163,7 +172,7 @@ class Generator:
 
     def _design(self, fused: Fused, schedule: Schedule) -> Design:
         kernel = self._lowered(fused, schedule.shape).kernel
-        return Design(kernel, schedule, self.sizes, self.device, self._scratch)
+        return Design(kernel, schedule, self.sizes, self.device, self.scratch)
 
     def key(self, fused: Fused) -> str:
         """Names a kernel and its size class, whatever program it came from."""
@@ -193,7 +202,7 @@ class Generator:
             return self.gpu_steps(part, schedule if alike else promising[0], role)
 
         if schedule.sliding and isinstance(windows := self.windows(fused), Windows):
-            main, finishing = windows.steps(schedule.sliding, self._scratch)
+            main, finishing = windows.steps(schedule.sliding, self.scratch)
             return [main, *(step for part in finishing for step in helper(part, "merge"))]
         lowered = self._lowered(fused, schedule.shape)
         if schedule.pipeline is None:

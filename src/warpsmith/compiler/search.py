@@ -20,6 +20,7 @@ from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
 from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.compiler.schedule.window_nest import windows_apart
 from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.compiler.version import compiler_version
@@ -61,10 +62,13 @@ class Search:
         if fused.columns:
             parts = (dataclasses.replace(part, columns=None) for part in fused.parts())
             return [step for part in parts for step in self.best(part)]
-        steps = self._chosen(fused)
-        for step in steps:
+        *windows, rest = windows_apart(fused, self.generator.sizes, self.generator.scratch)
+        steps = [step for part in windows for step in self.best(part)]
+        # What the windows write does not exist yet, so the rest cannot be timed.
+        last = self._first(rest, self.generator.key(rest)) if windows else self._chosen(rest)
+        for step in last:
             step.fallback = str(nests[fused])
-        return steps
+        return [*steps, *last]
 
     def _drop(self, fused: Fused, schedule: Schedule, error: object) -> None:
         log.info("dropped %s: %s", schedule, error)

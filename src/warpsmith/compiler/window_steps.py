@@ -1,6 +1,7 @@
 """From a kernel with windows and a schedule to steps: nest, unroll, emit as CUDA C++."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ class Windows:
         if any(not sizes.count(load.value.shape) for load in find(self.nest.exprs(), "load")):
             raise Unsupported("it reads an empty tensor")
         self.space = WindowSpace(self.nest, sizes, device)
+        self.unrolled = functools.cache(lambda runs: unroll(self.nest, runs, sizes))
 
     def key(self) -> str:
         """Names the kernel and its size class, whatever program it came from."""
@@ -98,7 +100,7 @@ class Windows:
     def steps(self, schedule: Sliding, scratch: Callable[[str], str]) -> tuple[Step, list[Fused]]:
         """The kernel, and the work that finishes its totals."""
         nest, sizes = self.nest, self.sizes
-        work = unroll(nest, schedule.runs, sizes)
+        work = self.unrolled(schedule.runs)
         pieces = build.const(self.space.pieces(schedule))
         kept = build.product(axis.extent for axis in work.kept)
         count = build.mul(build.ceil_div(kept, schedule.lanes), pieces)

@@ -9,12 +9,12 @@ registers, and visits many values of the *walked* ones.
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -23,6 +23,7 @@ from warpsmith.compiler.schedule.windows import (
     MOST_TAPS,
     NARROW,
     has_window,
+    is_window,
     slides_in,
     sliding_axes,
 )
@@ -71,7 +72,7 @@ def nest_of(fused: Fused, sizes: Sizes) -> Nest:
 
 def _nests(fused: Fused, sizes: Sizes) -> Iterator[Nest]:
     outermost = [e for e in postorder(fused.values, lambda e: e.op != "reduce") if e.op == "reduce"]
-    long = [reduction for reduction in outermost if not _is_short(reduction)]
+    long = [reduction for reduction in outermost if not is_short(reduction)]
     for reduction in long:
         total = _total(reduction, fused, sizes)
         yield dataclasses.replace(total, finishing=(dataclasses.replace(fused, columns=None),))
@@ -89,7 +90,7 @@ def _nests(fused: Fused, sizes: Sizes) -> Iterator[Nest]:
     )
 
 
-def _is_short(reduction: Expr) -> bool:
+def is_short(reduction: Expr) -> bool:
     count = 1
     while reduction.op == "reduce":
         axis, reduction = reduction.args
@@ -101,28 +102,26 @@ def _check_sums(exprs: Iterable[Expr], sizes: Sizes) -> None:
     for reduction in find(exprs, "reduce"):
         product = as_product(reduction)
         matrix = product and min(map(sizes.count, product.sides)) > NARROW
-        if reduction.value[0] != "sum" or matrix or not _is_short(reduction):
+        if reduction.value[0] != "sum" or matrix or not is_short(reduction):
             raise Unsupported("a reduction beside its windows is no short sum")
 
 
 def _total(reduction: Expr, fused: Fused, sizes: Sizes) -> Nest:
     summed: list[Expr] = []
     term = reduction
-    while term.op == "reduce" and (
-        not summed or not _is_short(term) or _walks(term, summed, sizes)
-    ):
+    while term.op == "reduce" and (not summed or not is_short(term) or _walks(term, summed, sizes)):
         if term.value[0] != "sum" or not term.dtype.is_floating_point:
             raise Unsupported("a reduction beside its windows is no sum")
         summed.append(build.axis(f"s{len(summed)}", term.args[0].extent))
         term = build.substitute(term.args[1], {term.args[0]: summed[-1]})
-    summed, term = _taken_apart(summed, term)
+    summed, term = taken_apart(summed, term)
     _check_sums([term], sizes)
     free = [axis for axis in fused.axes if axis in reduction.axes]
     slid = {a for slide in slides_in([term], sizes) for part in slide for a in part.axes}
     taps = [axis for axis in free if axis in slid]
     if any(axis.extent.op != "const" for axis in taps) or sizes.count(taps) > MOST_TAPS:
         taps = []  # too many for one thread, so they are kept like any other axis
-    largest = max(find([term], "load"), key=lambda e: sizes.count(e.value.shape), default=term)
+    largest = max(find([term], "load"), key=lambda e: sizes.count(e.axes), default=term)
     if largest.op != "load":
         raise Unsupported("it sums no tensor")
     kept = _in_memory_order([axis for axis in free if axis not in taps], largest, sizes)
@@ -138,7 +137,7 @@ def _walks(reduction: Expr, summed: Sequence[Expr], sizes: Sizes) -> bool:
     return all(axes.isdisjoint(summed) for axes in pairs if axis in axes)
 
 
-def _taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
+def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
     """Split each axis that runs over several dimensions at once."""
     for expr in find([term], "floordiv", "mod"):
         axis, divisor = expr.args
@@ -149,7 +148,7 @@ def _taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
             outer = build.axis(f"{axis.value}a", index.from_poly(quotient))
             inner = build.axis(f"{axis.value}b", divisor)
             term = build.substitute(term, {axis: build.add(build.mul(outer, divisor), inner)})
-            return _taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
+            return taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
     return axes, term
 
 
@@ -214,6 +213,19 @@ def _joined(ours: Nest, theirs: Nest, sizes: Sizes) -> Nest:
         tuple(totals),
         tuple(dict.fromkeys([*ours.finishing, *theirs.finishing])),
     )
+
+
+def windows_apart(fused: Fused, sizes: Sizes, scratch: Callable[[str], str]) -> list[Fused]:
+    """A kernel for each window, and last one for the rest, which no nest could hold."""
+    axes = _in_memory_order(fused.axes, fused.targets[0], sizes)
+    kernels = {}
+    for window in (r for r in find(fused.values, "reduce") if r.axes <= set(axes)):
+        own = tuple(axis for axis in axes if axis in window.axes)
+        if is_window(window, sizes) and (window,) != fused.values:
+            tensor = Tensor(scratch("window"), tuple(axis.extent for axis in own), window.dtype)
+            kernels[window] = Fused(own, (build.load(tensor, own),), (window,), fused.sources)
+    values = build.replace(fused.values, {r: kernel.targets[0] for r, kernel in kernels.items()})
+    return [*kernels.values(), dataclasses.replace(fused, values=tuple(values))]
 
 
 def join_windows(kernels: Sequence[Fused], sizes: Sizes) -> list[Fused]:

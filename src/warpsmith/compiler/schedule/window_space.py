@@ -1,5 +1,6 @@
 """The schedules worth trying for a nest of windows, and the cost model that ranks them."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -14,8 +15,9 @@ from warpsmith.compiler.schedule.window_nest import Nest, stride_along
 from warpsmith.compiler.schedule.windows import MOST_TAPS, slides, span
 from warpsmith.measure.devices import Device
 
-MOST_CANDIDATES = 7
+MOST_CANDIDATES = 8
 MOST_WORK = 3600  # instructions in one step of a walk
+CACHED_WORK = 2048  # and how many the nearest instruction cache is taken to hold
 REGISTERS = (40, 48, 64, 80, 96, 128, 168, 255)  # each is the most for some number of warps
 IN_FLIGHT = 48 * 1024  # bytes that a processor must be waiting for, to use its share of memory
 
@@ -28,6 +30,7 @@ class Sliding:
     lanes: int = 1  # how many of a warp's threads lie along the kept axes
     threads: int = 128
     residents: int = 1  # blocks on each processor, which share its registers
+    prefetch: bool = False  # each step asks the cache for what the next one reads
 
 
 class _Estimate(NamedTuple):
@@ -47,7 +50,8 @@ class WindowSpace:
         self.bytes = sum(sizes.count(t.shape) * t.dtype.itemsize for t in tensors)
         self.main = max(loads, key=lambda load: sizes.count(load.axes & set(nest.axes)))
         self.itemsize = self.main.value.dtype.itemsize
-        self.streams = sum(sizes.count(t.shape) * 8 > sizes.count(nest.axes) for t in tensors)
+        largest = max(sizes.count(tensor.shape) for tensor in tensors)
+        self.streams = sum(sizes.count(tensor.shape) * 8 > largest for tensor in tensors)
         self.widths: dict[Expr, int] = {}  # how far the window reaches along each axis that slides
         self.periods: dict[Expr, int] = {}  # after how many steps a strided index repeats itself
         for at in dict.fromkeys(at for load in loads for at in load.args):
@@ -104,7 +108,10 @@ class WindowSpace:
         kept, steps = (self._counts(runs, axes) for axes in (self.nest.kept, self.nest.walked))
         fastest = next((a for a in self.order if runs[a] < self.sizes(a)), None)
         wanted = 32 if fastest in self.nest.kept else max(128 >> (steps - 1).bit_length(), 1)
-        return min(wanted, 32, 1 << (kept - 1).bit_length())
+        lanes = min(wanted, 32, 1 << (kept - 1).bit_length())
+        while lanes > 8 and -kept % lanes > kept / 8:  # too many of them would be idle
+            lanes //= 2
+        return lanes
 
     def _estimate(self, runs: Mapping[Expr, int]) -> _Estimate:
         sizes, device, unit = self.sizes, self.device, self.order[0]
@@ -133,15 +140,20 @@ class WindowSpace:
         registers = round(
             self.taps * channels + live + min(reach[unit], 16) + 8 * self.streams + 12
         )
-        warps = self._counts(runs, self.nest.axes) / 32
+        kept = self._counts(runs, self.nest.kept)
+        warps = (kept + -kept % self._lanes(runs)) * self._counts(runs, self.nest.walked) / 32
+        # Stores go straight to the second cache, which takes 32 bytes as fast as fewer.
+        parts = 1 if staged else max(min(runs[unit], 32 / self.itemsize) / vector, 1)
         threads = min(2**16 // registers, 2048, warps * 32 / device.processors)
         waiting = threads * min(outputs * self.itemsize, 128) * max(self.streams - 1, 1)
         times = (
             warps * 32 * work / device.vector_ops * max(384 / threads, 1),
             warps * moves * lines * 128 / device.vector_ops / 2,
+            self.bytes / self.streams * parts * bool(self.nest.stores) / device.bandwidth / 1.5,
             self.bytes / device.bandwidth * max(IN_FLIGHT / waiting, 1) ** 0.5,
         )
-        return _Estimate(max(times) + sum(times) / 4, work, registers)
+        seconds = (max(times) + sum(times) / 4) * (1.1 if work > CACHED_WORK else 1)
+        return _Estimate(seconds, work, registers)
 
     def candidates(self) -> list[Sliding]:
         """Best guess first, and last one that is small enough for any nest."""
@@ -151,8 +163,14 @@ class WindowSpace:
         fitting = [(e, runs) for e, runs in scored if e.work <= MOST_WORK and e.registers <= 200]
         chosen = [p for p in fitting if p[0].seconds < 1.5 * fitting[0][0].seconds]
         smallest = min(scored, key=lambda pair: pair[0].work)
-        schedules = [self._schedule(*pair) for pair in (*chosen[:MOST_CANDIDATES], smallest)]
-        return list(dict.fromkeys(schedules))
+        # Of each size of code and share of registers, the best is enough.
+        kinds = {
+            (round(math.log2(e.work)), self._schedule(e, r).residents): self._schedule(e, r)
+            for e, r in reversed(chosen)
+        }
+        ranked = [s for e, r in chosen if (s := self._schedule(e, r)) in kinds.values()]
+        twins = [dataclasses.replace(s, prefetch=not s.prefetch) for s in ranked[:2]]
+        return [*ranked[: MOST_CANDIDATES - 2], *twins, self._schedule(*smallest)]
 
     def _schedule(self, estimate: _Estimate, runs: Mapping[Expr, int]) -> Sliding:
         lanes = self._lanes(runs)
@@ -160,7 +178,9 @@ class WindowSpace:
         staged = lanes == 32 and runs[self.order[0]] * self.itemsize > 64
         threads = 64 if staged else 128
         registers = next((n for n in REGISTERS if n >= estimate.registers), REGISTERS[-1])
-        return Sliding(tuple(runs.values()), lanes, threads, 2**16 // (registers * threads))
+        residents = 2**16 // (registers * threads)
+        # A warp waits for all its staged rows before it starts on any.
+        return Sliding(tuple(runs.values()), lanes, threads, residents, prefetch=staged)
 
     def pieces(self, schedule: Sliding) -> int:
         """How many blocks share a walk: enough to fill the GPU evenly, and no more."""

@@ -15,8 +15,8 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.window_nest import Nest
-from warpsmith.compiler.schedule.windows import slides_in
+from warpsmith.compiler.schedule.window_nest import Nest, is_short
+from warpsmith.compiler.schedule.windows import is_window, slides_in
 
 MOST_TERMS = 6000  # in one thread; more would not fit the instruction cache
 Rank = tuple[int, ...]
@@ -97,6 +97,11 @@ def unroll(nest: Nest, runs: Sequence[int], sizes: Sizes) -> Unrolled:
     return Unrolled(kept, walked, stores, sums, work.ranks)
 
 
+def unroll_short_sums(values: Sequence[Expr], sizes: Sizes) -> list[Expr]:
+    work = _Unroller(Ranks((), sizes), sizes)
+    return [work.at(work.prepared(value), {axis: axis for axis in value.axes}) for value in values]
+
+
 def _check_overhang(target: Expr, lengths: Mapping[Expr, int], sizes: Sizes) -> None:
     """What hangs over an axis's end must fall outside the tensor, where it is not stored."""
     for axis, run in lengths.items():
@@ -160,7 +165,7 @@ class _Unroller:
 
     def prepared(self, value: Expr) -> Expr:
         def rule(expr: Expr) -> Expr | None:
-            if expr.op != "reduce":
+            if not is_window(expr, self.sizes):
                 return None
             return build.rebuild(expr, (expr.args[0], _masks_inward(expr.args[1], self.sizes)))
 
@@ -188,6 +193,10 @@ class _Unroller:
     def _compute(self, expr: Expr, place: Mapping[Expr, Expr]) -> Expr:
         if expr.op == "reduce":
             axis, term = expr.args
+            if expr.value[0] != "sum" or not is_short(expr):
+                taken = frozenset().union(*(place[free].axes for free in expr.axes))
+                bound = build.binder(axis.extent, taken)
+                return build.rebuild(expr, (bound, self.at(term, {**place, axis: bound})))
             steps = ({**place, axis: build.const(n)} for n in range(axis.extent.value))
             return self.chain([self.at(term, step) for step in steps], build.const(0, expr.dtype))
         if expr.op == "where" and (condition := self.at(expr.args[0], place)).op == "const":

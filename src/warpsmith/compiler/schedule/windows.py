@@ -120,7 +120,8 @@ class WindowStorage:
         sliding = [stage for stage in readers if not self.windows.isdisjoint(stage.inlined)]
         if not sliding:
             return None
-        if self.bodies[tensor].op == "reduce":
+        body = self.bodies[tensor]
+        if body.op == "reduce" or any(at.reads for e in find([body], "load") for at in e.args):
             return True
         if not any(use.scope for use in uses if stages[use.root] in sliding):
             return None

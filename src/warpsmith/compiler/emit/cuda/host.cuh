@@ -104,6 +104,8 @@ template <int BYTES> DEVICE void store_bytes(void* to, bool inside, Words<BYTES>
     if (inside && host::allowed(to, BYTES)) memcpy(to, &given, BYTES);
 }
 
+DEVICE void prefetch(const void* from) { host::allowed(from, 1); }
+
 DEVICE void start_copy(void* to, const void* from) {
     memset(to, 255, 16);  // NaN until it is awaited
     if (host::allowed(from, 16)) host::threads[threadIdx.x].copies.push_back({to, from});

@@ -22,6 +22,7 @@ from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.schedule.window_unroll import Rank, Unrolled
 
 MOST_SHARED = 48 * 1024  # bytes that a block gets without asking
+LINE = 128  # bytes that the cache fetches for a warp's request
 AHEAD = 16  # registers' worth of loads that are issued before the work that precedes them
 
 
@@ -161,11 +162,41 @@ class _Printer:
         arguments = f"rows + {start}, {self._address(pointer)}, lane"
         return f"{function}<{rows.length}, {rows.pitch}>({arguments});"
 
+    def _prefetch(self) -> None:
+        """Ask for each line that the next step surely reads. Its neighbours ask for the rest."""
+        lines: dict[Pointer, dict[int, int]] = defaultdict(dict)
+        for vector in self.loads:
+            pointer = vector.pointer
+            if vector.inside is build.TRUE and self._section(pointer.base) is self.inside:
+                line = vector.offset * pointer.tensor.dtype.itemsize // LINE
+                lines[pointer].setdefault(line, vector.offset)
+        if not lines:
+            return
+        later = {a: build.axis(f"next_{a.value}", a.extent) for a in self.work.walked}
+        self.names |= {axis: axis.value for axis in later.values()}
+        self.walked |= set(later.values())
+        stride, steps = self._walk()
+        self.inside.lines.append(
+            f"{self.index} next = step + {stride} < {steps} ? step + {stride} : step;"
+        )
+        self.inside.lines += self._unflattened("next", [*later.values()])
+        for pointer, offsets in lines.items():
+            start = self._address(Pointer(pointer.tensor, build.substitute(pointer.base, later)))
+            self.inside.lines += [f"prefetch({start} + {at});" for at in offsets.values()]
+
+    def _walk(self) -> tuple[str, str]:
+        """How far a thread goes from one step to its next, and the number of steps."""
+        walkers = self.schedule.threads // self.schedule.lanes
+        steps = build.product(axis.extent for axis in self.work.walked)
+        return self.value(build.mul(self.frame.pieces, walkers)), self.value(steps)
+
     def _work(self) -> None:
         """Everything is done as soon as its loads allow, which run a little ahead."""
         self._stage(self.loads, stored=False)
         self._stage(self.stores, stored=True)
         staging = [section for section in (self.before, self.inside) if section.rows]
+        if self.schedule.prefetch:
+            self._prefetch()
         for section in staging:
             section.lines.append("await_copies();")
         ranks = self.work.ranks
@@ -209,12 +240,12 @@ class _Printer:
     def _body(self) -> list[str]:
         work, index, lanes = self.work, self.index, self.schedule.lanes
         threads, walkers = self.schedule.threads, self.schedule.threads // lanes
-        kept, steps = (build.product(a.extent for a in axes) for axes in (work.kept, work.walked))
+        kept = build.product(axis.extent for axis in work.kept)
         self.before.lines += self._unflattened("kept", work.kept)
         self.inside.lines += self._unflattened("step", work.walked)
         self._work()
         tiles, count = self.value(build.ceil_div(kept, lanes)), self.value(kept)
-        stride = self.value(build.mul(self.frame.pieces, walkers))
+        stride, steps = self._walk()
         room = max(self.before.shared, self.inside.shared)
         table = 4 * lanes * (len(work.sums) | 1) * bool(work.sums)
         shared = max(room * threads // WARP, table)
@@ -226,7 +257,7 @@ class _Printer:
         lines += [f"char* rows = memory + walker * {room};"] * bool(room)
         lines += [f"float sums[{len(work.sums)}] = {{}};"] * bool(work.sums)
         start = f"{index} step = piece * {walkers} + walker"
-        walk = f"for ({start}; step < {self.value(steps)}; step += {stride}) {{"
+        walk = f"for ({start}; step < {steps}; step += {stride}) {{"
         inner = [*self.before.lines, "#pragma unroll 1", walk, *_indented(self.inside.lines), "}"]
         lines += [f"if (kept < {count}) {{", *_indented(inner), "}"]
         if work.sums:

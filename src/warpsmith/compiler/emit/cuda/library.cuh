@@ -48,6 +48,8 @@ template <int BYTES> DEVICE void store_bytes(void* to, bool inside, Words<BYTES>
 #undef IF
 }
 
+DEVICE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
+
 // Sixteen bytes from global to shared memory, which have arrived after `await_copies`.
 DEVICE void start_copy(void* to, const void* from) {
     unsigned address = (unsigned)__cvta_generic_to_shared(to);
