@@ -21,6 +21,7 @@ from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
 from warpsmith.compiler.schedule.window_nest import join_windows
+from warpsmith.compiler.schedule.windows import lay_out_temporaries
 from warpsmith.compiler.search import Search
 from warpsmith.compiler.steps import Bound, Step
 from warpsmith.measure.devices import CATALOGUE, Device
@@ -103,6 +104,7 @@ def _fuse(plan: Plan) -> None:
         sizes.add_input(tensor, layout)
     for tensor, order in zip(program.outputs, program.orders, strict=False):
         sizes.strides[tensor] = dense_strides(tensor.shape, order)
+    lay_out_temporaries(program.definitions, sizes)
     definitions = {definition.tensor: definition for definition in program.definitions}
     for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
         if sizes.count(stage.axes):

@@ -26,6 +26,7 @@ from warpsmith.compiler.schedule.windows import (
     is_window,
     slides_in,
     sliding_axes,
+    stride_along,
 )
 
 
@@ -152,14 +153,8 @@ def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
     return axes, term
 
 
-def stride_along(axis: Expr, load: Expr, sizes: Sizes) -> int:
-    """The least step in memory that the axis causes; zero if none."""
-    parts = index.linear(sizes.address(load)).items()
-    return min((abs(sizes(step)) for part, step in parts if part and axis in part.axes), default=0)
-
-
 def _in_memory_order(axes: Iterable[Expr], load: Expr, sizes: Sizes) -> tuple[Expr, ...]:
-    return tuple(sorted(axes, key=lambda axis: -(stride_along(axis, load, sizes) or 2**62)))
+    return tuple(sorted(axes, key=lambda axis: -stride_along(axis, load, sizes)))
 
 
 def _matching(ours: Nest, theirs: Nest) -> dict[Expr, Expr]:

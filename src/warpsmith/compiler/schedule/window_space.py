@@ -11,8 +11,8 @@ from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import Expr, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import operation_cost
-from warpsmith.compiler.schedule.window_nest import Nest, stride_along
-from warpsmith.compiler.schedule.windows import MOST_TAPS, slides, span
+from warpsmith.compiler.schedule.window_nest import Nest
+from warpsmith.compiler.schedule.windows import MOST_TAPS, slides, span, stride_along
 from warpsmith.measure.devices import Device
 
 MOST_CANDIDATES = 8
@@ -61,7 +61,7 @@ class WindowSpace:
         self.taps = self.held + sum(sums)
         self.other = sum(operation_cost(e) for e in postorder(exprs, lambda e: e.op != "load")
                          if e.reads and e.dtype.is_floating_point)  # fmt: skip
-        strides = {a: stride_along(a, self.main, sizes) or math.inf for a in nest.axes}
+        strides = {a: stride_along(a, self.main, sizes) for a in nest.axes}
         self.order = sorted(nest.axes, key=strides.__getitem__)  # fastest first
 
     def _measure(self, at: Expr) -> None:

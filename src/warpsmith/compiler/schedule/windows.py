@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from warpsmith.compiler.ir import index
+from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.products import as_product
-from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
 
 if TYPE_CHECKING:
     from warpsmith.compiler.schedule.partition import Stage, Use
@@ -164,6 +164,27 @@ class WindowStorage:
 
         body = self.bodies[tensor]
         return self.sizes(body.args[0]) <= FEW_TAPS and all(map(cheap, uses))
+
+
+def lay_out_temporaries(definitions: Sequence[Definition], sizes: Sizes) -> None:
+    """Around windows, a tensor lies in memory as its operand does, so channels stay innermost."""
+    if not has_window((definition.body for definition in definitions), sizes):
+        return
+    for definition in (d for d in definitions if d.tensor not in sizes.strides):
+        axes, shape = definition.axes, definition.tensor.shape
+        moving = {axis for axis in axes if axis.extent is not build.ONE}
+        alike = (e for e in definition.loads if len(e.args) == len(axes) and e.axes >= moving)
+        if (load := next(alike, None)) and not as_product(definition.body):
+            steps = [stride_along(axis, load, sizes) for axis in axes]
+            order = sorted(range(len(axes)), key=steps.__getitem__, reverse=True)
+            sizes.strides[definition.tensor] = dense_strides(shape, order)
+
+
+def stride_along(axis: Expr, load: Expr, sizes: Sizes) -> int:
+    """The least step in memory that the axis causes; a huge one if it causes none."""
+    parts = index.linear(sizes.address(load)).items()
+    steps = (abs(sizes(step)) for part, step in parts if part and axis in part.axes)
+    return min(steps, default=2**62)
 
 
 def sizes_to_fix(values: Sequence[Expr], sizes: Sizes) -> list[Expr]:
