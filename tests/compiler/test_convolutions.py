@@ -12,6 +12,7 @@ from compiler.windowed import Layer, forced
 
 import warpsmith
 from warpsmith.base import nvrtc
+from warpsmith.compiler import window_steps
 from warpsmith.compiler.compiled import Compiled, Options
 from warpsmith.compiler.emit.cuda import runtime
 from warpsmith.compiler.emit.loading import execute
@@ -282,3 +283,40 @@ def test_what_the_cuda_emitter_cannot_print_does_not_cost_it_the_window(device):
     backend = assert_like_eager(function, x, w, levels, emitter="cuda", narrowest=F32)
     window, rest = kernels_of(backend)
     assert window.emitter == "cuda" and "torch.uint8" in rest.fallback
+
+
+@slow
+def test_a_gradient_that_is_one_number_spread_out(device):
+    layer = Layer((3, 4, 40), 5, 2)
+    x, w, dy = layer.inputs(device)
+    kernels = check(layer, True, device, inputs=[x, w, dy[:1, :1, :1].expand_as(dy)])
+    assert kernels[0].emitter == "cuda"
+
+
+@slow
+def test_positions_of_64_bits(device, monkeypatch):
+    monkeypatch.setattr(window_steps, "fits_32_bits", lambda *_: False)
+    layer, *schedule = SCHEDULED["vectors"]
+    with forced(*schedule):
+        assert "long long step" in check(layer, True, device)[0].source
+
+
+@slow
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Y[b,c,i,j] = sum[p](sum[q](X[b,c,i+p,j+q] * W[c,p,q]))",
+        "Y[b,c,i,j] = where(j < N[b], 1, 0) * sum[p,q](tanh(X[b,c,i+p,j+q]) * W[c,p,q])",
+        "Y[c,p,q] = sum[b,i,j](X[b,c,i+p,j+q] * G[b,c,i,j])",
+    ],
+)
+def test_other_math_with_windows(text, device):
+    slide = Kernel(text, Options(emitter="cuda", tune_seconds=0))
+    for batch, width in ((3, 72), (4, 88), (4, 75)):
+        shapes = {"X": (batch, 2, 9, width), "W": (2, 3, 2), "G": (batch, 2, 7, width - 1)}
+        given = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+        given["N"] = torch.randint(width, (batch,), device=device)
+        given = {name: given[name] for name in slide.inputs}
+        torch.testing.assert_close(slide(**given), slide.reference(**given), rtol=1e-4, atol=1e-4)
+    assert slide.kernels()[0].emitter == "cuda"
+    assert not [kernel.fallback for kernel in slide.kernels() if kernel.fallback]

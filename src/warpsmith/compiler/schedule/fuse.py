@@ -57,9 +57,10 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     targets = tuple(build.load(tensor, indices) for tensor, indices in stores)
     inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
-    values = build.rewrite(
-        inline(targets, inlined, sizes), functools.partial(_simplify_reading, sizes)
-    )
+    values = inline(targets, inlined, sizes)
+    # An index that slides is worth keeping, even along a stride of zero.
+    kept = sliding_axes(values, sizes)
+    values = build.rewrite(values, functools.partial(_simplify_reading, sizes, kept))
     fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     values = build.rewrite(build.rewrite(fused.values, _split_range), pull_scales)
     fix_page_sizes(values)
@@ -93,11 +94,11 @@ def inline(
     return build.rewrite(exprs, expand)
 
 
-def _simplify_reading(sizes: Sizes, expr: Expr) -> Expr | None:
+def _simplify_reading(sizes: Sizes, kept: set[Expr], expr: Expr) -> Expr | None:
     """What is in memory is rounded already, and an index along a stride of zero does nothing."""
     if expr.op == "round" and build.exact_in(expr.args[0], expr.value):
         return expr.args[0]
-    if expr.op != "load":
+    if expr.op != "load" or not kept.isdisjoint(expr.axes):
         return None
     pairs = zip(expr.args, sizes.strides_of(expr.value), strict=True)
     return build.load(

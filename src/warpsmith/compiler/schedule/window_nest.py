@@ -115,7 +115,7 @@ def _total(reduction: Expr, fused: Fused, sizes: Sizes) -> Nest:
             raise Unsupported("a reduction beside its windows is no sum")
         summed.append(build.axis(f"s{len(summed)}", term.args[0].extent))
         term = build.substitute(term.args[1], {term.args[0]: summed[-1]})
-    summed, term = taken_apart(summed, term)
+    summed, term = _trimmed(*taken_apart(summed, term), sizes)
     _check_sums([term], sizes)
     free = [axis for axis in fused.axes if axis in reduction.axes]
     slid = {a for slide in slides_in([term], sizes) for part in slide for a in part.axes}
@@ -151,6 +151,23 @@ def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
             term = build.substitute(term, {axis: build.add(build.mul(outer, divisor), inner)})
             return taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
     return axes, term
+
+
+def _trimmed(axes: list[Expr], term: Expr, sizes: Sizes) -> tuple[list[Expr], Expr]:
+    """End a sum where a factor turns to padding, as the gradient of a slice does."""
+    for factor in postorder([term], lambda e: e.op == "mul"):
+        test = factor.args[0] if is_mask(factor) else build.TRUE
+        if test.op == "lt" and test.args[0] in axes and test.args[1].on_host:
+            axis, end = test.args
+            if sizes.within(build.sub(end, 1), axis.extent):
+                short = build.axis(axis.value, end)
+                axes = [short if other is axis else other for other in axes]
+                return _trimmed(axes, build.substitute(term, {axis: short}), sizes)
+    return axes, term
+
+
+def is_mask(expr: Expr) -> bool:
+    return expr.op == "where" and not expr.args[0].reads and build.is_const(expr.args[2], 0)
 
 
 def _in_memory_order(axes: Iterable[Expr], load: Expr, sizes: Sizes) -> tuple[Expr, ...]:

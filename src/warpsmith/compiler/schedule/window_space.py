@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from warpsmith.compiler.ir.nodes import Expr, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import operation_cost
 from warpsmith.compiler.schedule.window_nest import Nest
-from warpsmith.compiler.schedule.windows import MOST_TAPS, slides, span, stride_along
+from warpsmith.compiler.schedule.windows import MOST_TAPS, slides, slides_in, span, stride_along
 from warpsmith.measure.devices import Device
 
 MOST_CANDIDATES = 8
+THREADS = 128
 MOST_WORK = 3600  # instructions in one step of a walk
 CACHED_WORK = 2048  # and how many the nearest instruction cache is taken to hold
 REGISTERS = (40, 48, 64, 80, 96, 128, 168, 255)  # each is the most for some number of warps
@@ -28,7 +30,7 @@ class Sliding:
 
     runs: tuple[int, ...]  # how many neighbours along each axis one thread takes at a step
     lanes: int = 1  # how many of a warp's threads lie along the kept axes
-    threads: int = 128
+    threads: int = THREADS
     residents: int = 1  # blocks on each processor, which share its registers
     prefetch: bool = False  # each step asks the cache for what the next one reads
 
@@ -39,30 +41,49 @@ class _Estimate(NamedTuple):
     seconds: float
     work: float  # instructions in one step
     registers: int
+    staged: bool  # rows go through shared memory
+
+
+class _Stream(NamedTuple):
+    """A large tensor that the nest reads or writes."""
+
+    order: tuple[Expr, ...]  # the axes that it moves along, fastest first
+    vector: int  # how many neighbours one instruction can move
+    itemsize: int
+    bytes: int
+    slides: bool
+    stored: bool
+
+
+class _Traffic(NamedTuple):
+    """Of one stream, in one step."""
+
+    elements: float
+    moves: float  # instructions
+    lines: float  # of the first cache, that a warp's instruction touches
+    waste: float  # how many times its bytes the second cache has to handle
+    staged: bool
 
 
 class WindowSpace:
     def __init__(self, nest: Nest, sizes: Sizes, device: Device) -> None:
         self.nest, self.sizes, self.device = nest, sizes, device
+        self.extents = {axis: sizes(axis) for axis in nest.axes}
         exprs = nest.exprs()
-        loads = find(exprs, "load")
-        tensors = {load.value: load for load in loads}
-        self.bytes = sum(sizes.count(t.shape) * t.dtype.itemsize for t in tensors)
-        self.main = max(loads, key=lambda load: sizes.count(load.axes & set(nest.axes)))
-        self.itemsize = self.main.value.dtype.itemsize
-        largest = max(sizes.count(tensor.shape) for tensor in tensors)
-        self.streams = sum(sizes.count(tensor.shape) * 8 > largest for tensor in tensors)
+        accesses = defaultdict(list)
+        for load in find(exprs, "load"):
+            accesses[load.value].append(load)
         self.widths: dict[Expr, int] = {}  # how far the window reaches along each axis that slides
         self.periods: dict[Expr, int] = {}  # after how many steps a strided index repeats itself
-        for at in dict.fromkeys(at for load in loads for at in load.args):
+        for at in dict.fromkeys(at for load in find(exprs, "load") for at in load.args):
             self._measure(at)
-        sums = [sizes(r.args[0]) for r in find(exprs, "reduce")]
+        largest = max(sizes.count(tensor.shape) for tensor in accesses)
+        large = (own for t, own in accesses.items() if sizes.count(t.shape) * 8 > largest)
+        self.streams = [self._stream(own) for own in large]
         self.held = sum(sizes.count(total.taps) for total in nest.totals)
-        self.taps = self.held + sum(sums)
-        self.other = sum(operation_cost(e) for e in postorder(exprs, lambda e: e.op != "load")
-                         if e.reads and e.dtype.is_floating_point)  # fmt: skip
-        strides = {a: stride_along(a, self.main, sizes) for a in nest.axes}
-        self.order = sorted(nest.axes, key=strides.__getitem__)  # fastest first
+        self.taps = self.held + sum(sizes(r.args[0]) for r in find(exprs, "reduce"))
+        nodes = postorder(exprs, lambda e: e.op != "load")
+        self.other = sum(operation_cost(e) for e in nodes if e.reads and e.op != "where")
 
     def _measure(self, at: Expr) -> None:
         for slide in slides(at, self.sizes):
@@ -75,119 +96,130 @@ class WindowSpace:
                         if axis in division.axes:
                             self.periods[axis] = self.sizes(division.args[1])
 
-    def _vector(self, axis: Expr) -> int:
-        """How many neighbours along the axis one instruction can load."""
-        loads = [self.main, *(target for target, _ in self.nest.stores)]
-        if axis is not self.order[0]:
-            return 1
-        lengths = [
-            self.sizes(n)
-            for load in loads
-            for at, n in zip(load.args, load.value.shape, strict=True)
-            if axis in at.axes
-        ]
-        return math.gcd(16 // self.itemsize, *lengths)
+    def _stream(self, accesses: Sequence[Expr]) -> _Stream:
+        sizes, first, tensor = self.sizes, accesses[0], accesses[0].value
+        moving = [axis for axis in self.nest.axes if axis in first.axes]
+        order = tuple(sorted(moving, key=lambda axis: stride_along(axis, first, sizes)))
+        pairs = zip(sizes.strides_of(tensor), tensor.shape, strict=True)
+        rows = [sizes(n) for stride, n in pairs if sizes(stride) == 1 and sizes(n) > 1]
+        itemsize = tensor.dtype.itemsize
+        aligned = rows and tensor not in sizes.unaligned
+        return _Stream(
+            order,
+            math.gcd(16 // itemsize, *rows) if aligned else 1,
+            itemsize,
+            sizes.count(tensor.shape) * itemsize,
+            bool(slides_in(accesses, sizes)),
+            any(target.value == tensor for target, _ in self.nest.stores),
+        )
 
     def _run_options(self, axis: Expr) -> list[int]:
-        extent, vector = self.sizes(axis), self._vector(axis)
-        whole = [extent] if axis.extent.op == "const" and extent <= MOST_TAPS else []
+        extent = self.extents[axis]
+        vector = max((s.vector for s in self.streams if s.order[:1] == (axis,)), default=1)
         if axis in self.widths:
+            whole = [extent] if axis.extent.op == "const" and extent <= MOST_TAPS else []
             lengths = [1, 2, 4, 8, 16, *(n for n in (3, 5, 6, 7, 12, 14) if extent % n == 0)]
-            unit = math.lcm(vector, self.periods.get(axis, 1))
-            found = [n for n in (*lengths, unit, 2 * unit) if n % unit == 0 and n < extent]
-            return list(dict.fromkeys([*found, *whole])) or [unit]
-        if axis is self.order[0]:
-            return [n for n in (1, 2, 4, 8) if n <= vector]
-        batches = [a for a in self.order if a in self.nest.walked and a not in self.widths]
-        return [n for n in (1, 2, 4, 8) if extent % n == 0] if axis in batches[:1] else [1]
+            period = self.periods.get(axis, 1)
+            found = [n for n in (*lengths, period, 8 * period) if n % period == 0 and n < extent]
+            return list(dict.fromkeys([*found, *whole])) or [period]
+        batches = [other for other in self.nest.walked if other not in self.widths]
+        most = 8 if axis in batches[-1:] else vector
+        return [n for n in (1, 2, 4, 8) if n <= most and extent % n == 0]
 
     def _counts(self, runs: Mapping[Expr, int], axes: Sequence[Expr]) -> int:
-        return math.prod(-(-self.sizes(axis) // runs[axis]) for axis in axes)
+        return math.prod(-(-self.extents[axis] // runs[axis]) for axis in axes)
 
-    def _lanes(self, runs: Mapping[Expr, int]) -> int:
-        kept, steps = (self._counts(runs, axes) for axes in (self.nest.kept, self.nest.walked))
-        fastest = next((a for a in self.order if runs[a] < self.sizes(a)), None)
-        wanted = 32 if fastest in self.nest.kept else max(128 >> (steps - 1).bit_length(), 1)
-        lanes = min(wanted, 32, 1 << (kept - 1).bit_length())
-        while lanes > 8 and -kept % lanes > kept / 8:  # too many of them would be idle
-            lanes //= 2
-        return lanes
-
-    def _estimate(self, runs: Mapping[Expr, int]) -> _Estimate:
-        sizes, device, unit = self.sizes, self.device, self.order[0]
-        outputs = math.prod(runs.values())
-        reach, density = dict(runs), 1.0
-        for axis, width in self.widths.items():
-            reach[axis] = runs[axis] + width - 1
-            if runs[axis] >= sizes(axis):  # the padding's terms are left out
-                reach[axis] = runs[axis]
-                density *= max(1 - width / (4 * runs[axis]), 0.3)
+    def _traffic(self, stream: _Stream, runs: Mapping[Expr, int], lanes: int) -> _Traffic:
+        reach = {axis: runs[axis] for axis in stream.order}
+        for axis in self.widths.keys() & reach.keys() if stream.slides else ():
+            reach[axis] = min(runs[axis] + self.widths[axis] - 1, self.extents[axis])
         elements = math.prod(reach.values())
-        vector = math.gcd(runs[unit], self._vector(unit))
-        rows = elements / reach[unit]
-        moves = rows * (runs[unit] / vector + math.ceil((reach[unit] - runs[unit]) / vector))
-        moves += (self.streams - 1) * outputs / vector
-        work = outputs * (self.taps * density + self.other) + elements + 2 * moves + 40
-        # Lanes that are far apart touch a line of the cache each, unless their rows are staged.
-        staged = runs[unit] >= sizes(unit) and self._lanes(runs) == 32
-        lines = max(min(runs[unit] * self.itemsize, 128) / 4, 1)
-        lines = 1 if staged else lines * (1.5 if runs[unit] > vector else 1)
-        channels = math.prod(runs[axis] for axis in self.nest.kept)
-        slowest = [a for a in self.order if a in self.widths][-1:]
-        depth = math.prod(min(self.widths[a] / runs[a], 1) for a in slowest)
-        live = outputs * depth * (2 if self.held and len(self.widths) < 2 else 1)
-        live = min(live, outputs * 1.2)
-        registers = round(
-            self.taps * channels + live + min(reach[unit], 16) + 8 * self.streams + 12
-        )
-        kept = self._counts(runs, self.nest.kept)
-        warps = (kept + -kept % self._lanes(runs)) * self._counts(runs, self.nest.walked) / 32
+        if not stream.order:
+            return _Traffic(1, 1, 1, 1, False)
+        unit, vector = stream.order[0], math.gcd(runs[stream.order[0]], stream.vector)
+        moves = elements / reach[unit] * math.ceil(reach[unit] / vector)
+        own = stream.itemsize  # the bytes of a thread that lie side by side
+        for across in stream.order:
+            own *= runs[across]
+            if runs[across] < self.extents[across]:
+                break
+        walked = [axis for axis in self.nest.walked if runs[axis] < self.extents[axis]]
+        by_lanes = across in self.nest.kept[-1:]
+        beside = lanes if by_lanes else 32 // lanes if across in walked[-1:] else 1
+        rows = by_lanes and across is not unit and own > 16
+        if rows and lanes == 32 and self.extents[across] % (32 * runs[across]) == 0:
+            return _Traffic(elements, moves + own / 8, 1, 1, True)
+        chunk = own * min(beside, -(-self.extents[across] // runs[across]))
+        lines = min(32 * own / chunk * math.ceil(chunk / 128), 32)
         # Stores go straight to the second cache, which takes 32 bytes as fast as fewer.
-        parts = 1 if staged else max(min(runs[unit], 32 / self.itemsize) / vector, 1)
-        threads = min(2**16 // registers, 2048, warps * 32 / device.processors)
-        waiting = threads * min(outputs * self.itemsize, 128) * max(self.streams - 1, 1)
+        moved = vector * stream.itemsize
+        useful = moved * max(32 / own, 1) if stream.stored and moved < own else chunk
+        return _Traffic(elements, moves, lines, max(32 / min(useful, chunk), 1) + 8 / chunk, False)
+
+    def _estimate(self, runs: Mapping[Expr, int], lanes: int) -> _Estimate:
+        device, outputs = self.device, math.prod(runs.values())
+        traffic = [self._traffic(stream, runs, lanes) for stream in self.streams]
+        pairs = list(zip(self.streams, traffic, strict=True))
+        density = math.prod(  # in a whole row, the padding's terms are left out
+            max(1 - width / (4 * runs[axis]), 0.3)
+            for axis, width in self.widths.items()
+            if runs[axis] >= self.extents[axis]
+        )
+        work = outputs * (self.taps * density + self.other) + 40
+        work += sum(own.elements * (stream.itemsize < 4) + 1.5 * own.moves for stream, own in pairs)
+        registers = self._registers(runs)
+        kept, steps = (self._counts(runs, axes) for axes in (self.nest.kept, self.nest.walked))
+        started = (kept + -kept % lanes) * (steps + -steps % (THREADS // lanes))
+        threads = min(2**16 // registers, 2048, kept * steps / device.processors)
+        read = sum(outputs * stream.itemsize for stream in self.streams if not stream.stored)
+        starved = max(IN_FLIGHT / (threads * min(max(read, 1), 128)), 1) ** 0.5
         times = (
-            warps * 32 * work / device.vector_ops * max(384 / threads, 1),
-            warps * moves * lines * 128 / device.vector_ops / 2,
-            self.bytes / self.streams * parts * bool(self.nest.stores) / device.bandwidth / 1.5,
-            self.bytes / device.bandwidth * max(IN_FLIGHT / waiting, 1) ** 0.5,
+            started * work / device.vector_ops * max(384 / threads, 1),
+            started * sum(own.moves * own.lines for own in traffic) * 2 / device.vector_ops,
+            sum(stream.bytes * own.waste for stream, own in pairs) / device.bandwidth / 1.5,
+            sum(stream.bytes for stream in self.streams) / device.bandwidth * starved,
         )
         seconds = (max(times) + sum(times) / 4) * (1.1 if work > CACHED_WORK else 1)
-        return _Estimate(seconds, work, registers)
+        return _Estimate(seconds, work, registers, any(own.staged for own in traffic))
+
+    def _registers(self, runs: Mapping[Expr, int]) -> int:
+        """Weights and totals stay for the whole walk; a result, until its window has passed."""
+        outputs = math.prod(runs.values())
+        slowest = [axis for axis in self.nest.axes if axis in self.widths][:1]
+        live = outputs * math.prod(min(self.widths[axis] / runs[axis], 1) for axis in slowest)
+        if len({stream.order[:1] for stream in self.streams}) > 1:
+            live = outputs  # it is turned round in registers
+        held = self.taps * math.prod(runs[axis] for axis in self.nest.kept)
+        unpacked = any(axis in self.widths for s in self.streams for axis in s.order[:1])
+        return round(held + live + 8 * len(self.streams) + (26 if unpacked else 13))
 
     def candidates(self) -> list[Sliding]:
         """Best guess first, and last one that is small enough for any nest."""
-        axes = self.nest.axes
-        options = [dict(zip(axes, r)) for r in itertools.product(*map(self._run_options, axes))]
-        scored = sorted(((self._estimate(runs), runs) for runs in options), key=lambda p: p[0])
-        fitting = [(e, runs) for e, runs in scored if e.work <= MOST_WORK and e.registers <= 200]
-        chosen = [p for p in fitting if p[0].seconds < 1.5 * fitting[0][0].seconds]
-        smallest = min(scored, key=lambda pair: pair[0].work)
-        # Of each size of code and share of registers, the best is enough.
-        kinds = {
-            (round(math.log2(e.work)), self._schedule(e, r).residents): self._schedule(e, r)
-            for e, r in reversed(chosen)
-        }
-        ranked = [s for e, r in chosen if (s := self._schedule(e, r)) in kinds.values()]
+        scored: list[tuple[_Estimate, Sliding]] = []
+        for lengths in itertools.product(*map(self._run_options, self.nest.axes)):
+            runs = dict(zip(self.nest.axes, lengths, strict=True))
+            kept = self._counts(runs, self.nest.kept)
+            if scored and math.prod(lengths) * self.taps > 2 * MOST_WORK:
+                continue
+            options = ((self._estimate(runs, n), n) for n in (1, 2, 4, 8, 16, 32) if n < 2 * kept)
+            estimate, lanes = min(options)
+            scored.append((estimate, _schedule(estimate, lengths, lanes)))
+        scored.sort(key=lambda pair: pair[0])
+        fitting = [(e, s) for e, s in scored if e.work <= MOST_WORK and e.registers <= 200]
+        kinds: dict[object, Sliding] = {}  # of each size of code and share of registers, the best
+        for estimate, schedule in fitting:
+            if estimate.seconds < 1.5 * fitting[0][0].seconds:
+                kinds.setdefault((round(math.log2(estimate.work)), schedule.residents), schedule)
+        ranked = list(kinds.values())[: MOST_CANDIDATES - 2]
         twins = [dataclasses.replace(s, prefetch=not s.prefetch) for s in ranked[:2]]
-        return [*ranked[: MOST_CANDIDATES - 2], *twins, self._schedule(*smallest)]
-
-    def _schedule(self, estimate: _Estimate, runs: Mapping[Expr, int]) -> Sliding:
-        lanes = self._lanes(runs)
-        # Staged rows take room in shared memory for each warp.
-        staged = lanes == 32 and runs[self.order[0]] * self.itemsize > 64
-        threads = 64 if staged else 128
-        registers = next((n for n in REGISTERS if n >= estimate.registers), REGISTERS[-1])
-        residents = 2**16 // (registers * threads)
-        # A warp waits for all its staged rows before it starts on any.
-        return Sliding(tuple(runs.values()), lanes, threads, residents, prefetch=staged)
+        return [*ranked, *twins, min(scored, key=lambda pair: pair[0].work)[1]]
 
     def pieces(self, schedule: Sliding) -> int:
         """How many blocks share a walk: enough to fill the GPU evenly, and no more."""
         runs = dict(zip(self.nest.axes, schedule.runs, strict=True))
         tiles = -(-self._counts(runs, self.nest.kept) // schedule.lanes)
         steps = -(-self._counts(runs, self.nest.walked) // (schedule.threads // schedule.lanes))
-        work = self._estimate(runs).work
+        work = self._estimate(runs, schedule.lanes).work
         channels = math.prod(runs[axis] for axis in self.nest.kept)
         setup = 60 + channels * (3 * self.taps + 16 * self.held)
 
@@ -199,3 +231,10 @@ class WindowSpace:
 
         most = min(steps, max(16 * self.device.processors * schedule.residents // tiles, 1))
         return min(range(1, most + 1), key=cost)
+
+
+def _schedule(estimate: _Estimate, runs: tuple[int, ...], lanes: int) -> Sliding:
+    # Staged rows take room in shared memory, and a warp waits for all before it starts on any.
+    threads = THREADS // 2 if estimate.staged else THREADS
+    registers = next((n for n in REGISTERS if n >= estimate.registers), REGISTERS[-1])
+    return Sliding(runs, lanes, threads, 2**16 // (registers * threads), prefetch=estimate.staged)

@@ -15,7 +15,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.window_nest import Nest, is_short
+from warpsmith.compiler.schedule.window_nest import Nest, is_mask, is_short
 from warpsmith.compiler.schedule.windows import is_window, slides_in
 
 MOST_TERMS = 6000  # in one thread; more would not fit the instruction cache
@@ -116,10 +116,6 @@ def _conjuncts(condition: Expr) -> list[Expr]:
     return [condition]
 
 
-def _is_mask(expr: Expr) -> bool:
-    return expr.op == "where" and not expr.args[0].reads and build.is_const(expr.args[2], 0)
-
-
 def _masks_inward(term: Expr, sizes: Sizes) -> Expr:
     """`where(i + k < n, x[i + k] * w[k], 0)` becomes `where(i + k < n, x[i + k], 0) * w[k]`.
 
@@ -127,7 +123,7 @@ def _masks_inward(term: Expr, sizes: Sizes) -> Expr:
     longer hides a weight that is infinite or NaN.
     """
     conditions: list[Expr] = []
-    while _is_mask(term):
+    while is_mask(term):
         conditions += _conjuncts(term.args[0])
         term = term.args[1]
     pairs = [slide.tap.axes | slide.place.axes for slide in slides_in([term], sizes)]
@@ -205,7 +201,7 @@ class _Unroller:
         if expr.op == "load" and build.FALSE in map(self.bounds, args, expr.value.shape):
             return build.const(0, expr.dtype)
         result = build.rebuild(expr, args)
-        return self.mask(result) if _is_mask(result) else result
+        return self.mask(result) if is_mask(result) else result
 
     def _mask(self, choice: Expr) -> Expr:
         """Drop the conditions that hold anyway, or fail only where the load gives zero."""
@@ -231,7 +227,7 @@ class _Unroller:
             self.terms += 1
             if build.is_const(total, 0):
                 total = term
-            elif _is_mask(term):
+            elif is_mask(term):
                 total = build.where(term.args[0], build.add(total, term.args[1]), total)
             else:
                 total = build.add(total, term)
@@ -242,6 +238,6 @@ class _Unroller:
 
 
 def _is_padding(term: Expr) -> bool:
-    if _is_mask(term):
+    if is_mask(term):
         return _is_padding(term.args[1])
     return build.is_const(term, 0) or (term.op == "mul" and any(map(_is_padding, term.args)))
