@@ -9,8 +9,8 @@ from torch import fx
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.claims import Claims
 from warpsmith.compiler.frontend.fx_tools import (
+    checkpointed,
     example_tensors,
-    needs_gradients,
     operation_name,
     restore_checkpoints,
     source_line,
@@ -48,14 +48,10 @@ class Backend:
             t.device.type == "cuda" for node in module.graph.nodes for t in example_tensors(node)
         )
         inductor = (self.options.rest or ("inductor" if on_gpu else "aten")) == "inductor"
-        regions: list[Region] = []
-        if needs_gradients(module.graph):
-            left = [Left("the whole graph", "it needs gradients", "")]
-            if not inductor:
-                restore_checkpoints(module)
-        else:
-            with deep_recursion():
-                regions, left = self._claim(module, inductor)
+        with deep_recursion():
+            regions, left = self._claim(module, inductor)
+        if not inductor:
+            restore_checkpoints(module)
         compiled = _inductor(module, inputs) if inductor else module.forward
         self.regions += regions
         self.left += left
@@ -63,13 +59,15 @@ class Backend:
         return compiled
 
     def _claim(self, module: fx.GraphModule, inductor: bool) -> tuple[list[Region], list[Left]]:
+        inner = [self._claim(body, inductor) for body in checkpointed(module)]
         graph = LoweredGraph(module.graph)
         remove_dead(graph)
         claims = Claims(graph, everything=not inductor)
         regions = splice(graph, claims, self.options, as_operators=inductor)
         module.graph.lint()  # type: ignore[no-untyped-call]
         module.recompile()
-        left = []
+        regions += [region for found, _ in inner for region in found]
+        left = [entry for _, found in inner for entry in found]
         for node in filter(example_tensors, module.graph.nodes):
             lowering = graph.lowerings.get(node)
             reason = graph.failures.get(node)
@@ -82,11 +80,7 @@ class Backend:
 
     def choices(self) -> dict[str, Any]:
         """The schedules found so far, for `Options(choices=...)`."""
-        return {
-            key: choice
-            for region in self.regions
-            for key, choice in region.compiled.choices().items()
-        }
+        return {key: choice for region in self.regions for key, choice in region.choices().items()}
 
 
 def _inductor(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

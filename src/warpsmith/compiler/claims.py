@@ -1,7 +1,7 @@
 """Chooses the regions of a graph that warpsmith compiles."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import fx
@@ -12,9 +12,9 @@ from warpsmith.compiler.frontend.fx_tools import example, hint
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor
 from warpsmith.compiler.ir.program import Definition, closure
-from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage, partition
+from warpsmith.compiler.schedule.partition import Stage, partition, reduced_as_made
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.traits import TILE, Traits, traits_of
+from warpsmith.compiler.schedule.traits import TILE, traits_of
 from warpsmith.measure.devices import describe
 
 PIPELINED_LENGTH = 4096
@@ -122,7 +122,7 @@ class Claims:
         traits = self.traits
         inside = {d.tensor for d in definitions}
         nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
-        if saved := max(_unstored_matrices(definitions, inside, traits), default=0):
+        if saved := max((traits[t].count for t in reduced_as_made(definitions, traits)), default=0):
             # The vendor's kernel would need gathered or widened copies.
             operands = [x.value for d in definitions if traits[d.tensor].product for x in d.loads]
             plain = not any(
@@ -181,32 +181,5 @@ def _pipelines_win(attention: fx.Node) -> bool:
     operands = [example(node) for node in attention.all_input_nodes]
     long = all(x.ndim > 2 and hint(x.shape[-2]) >= PIPELINED_LENGTH for x in operands)
     usual = long and all(hint(x.shape[-1]) in (64, 128, 256) for x in operands)
-    return usual and describe(example(attention).device).capability == 90
-
-
-def _unstored_matrices(
-    definitions: list[Definition], inside: set[Tensor], traits: Mapping[Tensor, Traits]
-) -> Iterator[int]:
-    """The sizes of the matrices that are reduced as they are made, and that Inductor stores."""
-    for definition in definitions:
-        if definition.body.op != "reduce":
-            continue
-        for load in definition.loads:
-            tensor = traits[load.value].base or load.value
-            operand = traits[tensor]
-            from_product = any(feeder in inside for feeder in operand.feeders)
-            if (
-                from_product
-                and (
-                    operand.wide
-                    or operand.contraction <= SHORT_CONTRACTION
-                    or operand.normalised
-                    or traits[definition.tensor].count * 1024 <= operand.count
-                )
-            ) or (
-                tensor in inside
-                and operand.wide
-                and operand.sources
-                and (operand.reduces or traits[definition.tensor].product)
-            ):
-                yield operand.count
+    forward = not example(attention).requires_grad
+    return usual and forward and describe(example(attention).device).capability == 90

@@ -1,43 +1,36 @@
 """A program that can be called: it plans for each class of sizes, and binds each exact one."""
 
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from warpsmith.base import cache
 from warpsmith.base.errors import InputError
-from warpsmith.compiler.ir.nodes import Tensor
+from warpsmith.compiler.ir.printer import fingerprint
 from warpsmith.compiler.ir.program import Program, check, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.planning import Plan, make_plan
 from warpsmith.compiler.schedule.sizes import Layout, layout_of, stride_name
 from warpsmith.compiler.steps import Bound, KernelInfo
+from warpsmith.compiler.version import compiler_version
 from warpsmith.measure import turns
 from warpsmith.measure.devices import describe
 
-__all__ = ["Compiled", "Options"]
+__all__ = ["Compiled", "Options", "Signature", "key_of", "shared"]
 
 MOST_BINDINGS = 4096
 _planning = threading.RLock()
+_programs: weakref.WeakValueDictionary[str, "Compiled"] = weakref.WeakValueDictionary()
 
 
-class Compiled:
-    """Call it with the program's inputs, then an integer for each of `extra_sizes`.
+class Signature:
+    """A program is called with its inputs, then an integer for each of `extra_sizes`."""
 
-    `device` is needed only by a program with no inputs.
-    """
-
-    def __init__(
-        self, program: Program, options: Options | None = None, device: torch.device | None = None
-    ):
-        check(program)
-        # Names end up in generated code, so none of the user's is kept.
-        self.program = transform(
-            program, {}, {t: f"in{n}" for n, t in enumerate(program.inputs)} | _inner_names(program)
-        )
-        self.options = options or Options()
-        self.device = device
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.shaped = {
             extent.value: (n, dim)
             for n, tensor in enumerate(program.inputs)
@@ -46,6 +39,23 @@ class Compiled:
         }
         self.names = program.sizes()
         self.extra_sizes = [name for name in self.names if name not in self.shaped]
+
+    def sizes(self, args: Sequence[Any]) -> dict[str, Any]:
+        values = dict(zip(self.extra_sizes, args[len(self.program.inputs) :], strict=True))
+        return values | {name: args[n].shape[dim] for name, (n, dim) in self.shaped.items()}
+
+
+class Compiled(Signature):
+    """`device` is needed only by a program with no inputs."""
+
+    def __init__(
+        self, program: Program, options: Options | None = None, device: torch.device | None = None
+    ):
+        check(program)
+        # Names end up in generated code, so none of the user's is kept.
+        super().__init__(_renamed(program))
+        self.options = options or Options()
+        self.device = device
         self.plans: list[tuple[object, Plan]] = []
         self.bindings: dict[object, Bound] = {}
 
@@ -78,9 +88,7 @@ class Compiled:
 
     def describe(self, args: Sequence[Any]) -> tuple[dict[str, int], tuple[Layout, ...]]:
         """The value of every size and free stride, and the inputs' layouts."""
-        inputs = self.program.inputs
-        values = dict(zip(self.extra_sizes, args[len(inputs) :], strict=True))
-        values |= {name: args[n].shape[dim] for name, (n, dim) in self.shaped.items()}
+        inputs, values = self.program.inputs, self.sizes(args)
         layouts = []
         for tensor, given in zip(inputs, args, strict=False):
             values |= {
@@ -108,6 +116,9 @@ class Compiled:
         self.plans.append(((device, tf32), plan))
         return plan.bind(values, device)
 
+    def programs(self) -> list["Compiled"]:
+        return [self]
+
     def kernels(self) -> list[KernelInfo]:
         """The kernels of the plans made so far."""
         return list(dict.fromkeys(step.info() for _, plan in self.plans for step in plan.steps))
@@ -116,6 +127,19 @@ class Compiled:
         return {key: choice for _, plan in self.plans for key, choice in plan.choices.items()}
 
 
-def _inner_names(program: Program) -> dict[Tensor, str]:
-    names = {d.tensor: f"t{n}" for n, d in enumerate(program.definitions)}
-    return names | {tensor: f"out{n}" for n, tensor in enumerate(program.outputs)}
+def _renamed(program: Program) -> Program:
+    names = {tensor: f"in{n}" for n, tensor in enumerate(program.inputs)}
+    names |= {d.tensor: f"t{n}" for n, d in enumerate(program.definitions)}
+    names |= {tensor: f"out{n}" for n, tensor in enumerate(program.outputs)}
+    return transform(program, {}, names)
+
+
+def key_of(program: Program, options: Options, device: torch.device) -> str:
+    settings = options.emitter, bool(options.tune_seconds), options.choices, device
+    return cache.digest(fingerprint(program), compiler_version(), str(settings))
+
+
+def shared(program: Program, options: Options, device: torch.device) -> Compiled:
+    """Equal programs, as in a model's layers, share their plans."""
+    made = Compiled(program, options, device)
+    return _programs.setdefault(key_of(made.program, options, device), made)

@@ -1,6 +1,6 @@
 """`warpsmith.kernel`: math text in, a callable out."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from warpsmith.compiler.frontend.math_ranges import measure, parse
 from warpsmith.compiler.frontend.math_text import decode
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.steps import KernelInfo
+from warpsmith.compiler.training import Trainable
 
 _MOST_SIGNATURES = 1024
 
@@ -22,7 +23,7 @@ _MOST_SIGNATURES = 1024
 class _Call:
     """All that follows from the shapes, dtypes and numbers of one call."""
 
-    run: Callable[..., Any] | None  # None if some index is empty: there is nothing to fuse
+    run: Trainable | None  # None if some index is empty: there is nothing to fuse
     names: tuple[str, ...]
     numbers: dict[str, torch.Tensor]  # floats that the program reads at run time
     sizes: tuple[int, ...]
@@ -31,8 +32,8 @@ class _Call:
 class Kernel:
     """Call it with one keyword argument for each input. It returns what no later line reads.
 
-    `reference` is the same math in plain PyTorch. It runs instead where gradients are needed,
-    and inside `torch.compile`, whose back end then sees the operations.
+    `reference` is the same math in plain PyTorch. It serves second derivatives, and runs instead
+    inside `torch.compile`, whose back end then sees the operations.
     """
 
     def __init__(self, text: str | bytes, options: Options | None = None, file: str = "") -> None:
@@ -44,7 +45,7 @@ class Kernel:
         self.outputs = self.formula.outputs
         self.reference = Reference(self.formula)
         self._calls: dict[tuple[Any, ...], _Call] = {}
-        self._compiled: dict[str, Compiled] = {}
+        self._compiled: dict[str, Trainable] = {}
         self._floats: dict[str, str | None] = {}  # each one's only value so far, or None
 
     def __repr__(self) -> str:
@@ -57,11 +58,9 @@ class Kernel:
         if torch.compiler.is_compiling():
             return self.reference(**arguments)
         parts: list[Any] = []
-        needs_gradient = False
         for name, value in arguments.items():
             if isinstance(value, torch.Tensor):
                 parts += (name, value.shape, value.dtype, value.device)
-                needs_gradient |= value.requires_grad
             else:
                 parts += (name, type(value), value if isinstance(value, int | float) else None)
         key = tuple(parts)
@@ -70,12 +69,19 @@ class Kernel:
             if len(self._calls) == _MOST_SIGNATURES:
                 self._calls.clear()
             call = self._calls[key] = self._prepare(arguments)
-        if call.run is None or (needs_gradient and torch.is_grad_enabled()):
+        if call.run is None:
             return self.reference(**arguments)
-        if call.numbers:
-            arguments |= call.numbers
-        results = call.run(*[arguments[name] for name in call.names], *call.sizes)
+        given = arguments | call.numbers if call.numbers else arguments
+        numbers = {name: x for name, x in arguments.items() if not isinstance(x, torch.Tensor)}
+        reference = functools.partial(self._by_position, call.names, numbers)
+        results = call.run([*(given[name] for name in call.names), *call.sizes], reference)
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _by_position(
+        self, names: tuple[str, ...], numbers: dict[str, Any], *args: Any
+    ) -> tuple[torch.Tensor, ...]:
+        results = self.reference(**dict(zip(names, args, strict=False)) | numbers)
+        return results if isinstance(results, tuple) else (results,)
 
     def program(self, /, **arguments: Any) -> tuple[Program, list[Any]]:
         """The IR for arguments like these, and what to call it with: tensors, then integers."""
@@ -86,7 +92,8 @@ class Kernel:
 
     def kernels(self) -> list[KernelInfo]:
         """The kernels generated so far."""
-        return [info for compiled in self._compiled.values() for info in compiled.kernels()]
+        parts = (part for trainable in self._compiled.values() for part in trainable.programs())
+        return [info for part in parts for info in part.kernels()]
 
     def _prepare(self, arguments: dict[str, Any]) -> _Call:
         lengths = measure(self.formula, arguments)
@@ -110,7 +117,7 @@ class Kernel:
         if 0 in lowered.lengths(sizes) or not names:
             return _Call(None, (), {}, ())
         if repr(kinds) not in self._compiled:
-            self._compiled[repr(kinds)] = Compiled(lowered.program, self.options)
+            self._compiled[repr(kinds)] = Trainable(Compiled(lowered.program, self.options))
         return _Call(self._compiled[repr(kinds)], names, numbers, _remaining(lowered, sizes))
 
 

@@ -86,7 +86,7 @@ def make_plan(
             special = transform(
                 program, {build.size(name): build.const(n) for name, n in fixed.items()}
             )
-            plan = Plan(special, Sizes(values), layouts, fixed)
+            plan = Plan(special, Sizes(values, exact=program.exact), layouts, fixed)
             try:
                 _fuse(plan)
             except Specialise as request:

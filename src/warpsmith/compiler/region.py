@@ -1,28 +1,23 @@
 """A claimed part of a graph: its compiled program beside the operations that it replaces."""
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
 from warpsmith.base import cache
-from warpsmith.compiler.compiled import Compiled
-from warpsmith.compiler.frontend.fx_tools import size_value
-from warpsmith.compiler.ir.printer import fingerprint
+from warpsmith.compiler import operators
+from warpsmith.compiler.compiled import Compiled, key_of, shared
+from warpsmith.compiler.derivative.pair import Order
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.options import Options
-from warpsmith.compiler.schedule.sizes import dense_strides
 from warpsmith.compiler.steps import KernelInfo
-from warpsmith.compiler.version import compiler_version
+from warpsmith.compiler.training import Trainable, labelled, trainable
 
 Watcher = Callable[["Region", tuple[Any, ...]], None]
 _watchers: list[Watcher] = []
-_library = torch.library.Library("warpsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
-_operators: dict[str, "Region"] = {}
-_programs: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
@@ -46,51 +41,42 @@ class Region:
         device: torch.device,
         options: Options,
     ):
-        settings = options.emitter, bool(options.tune_seconds), options.choices, device
-        key = cache.digest(fingerprint(program), compiler_version(), str(settings))
-        # Equal regions, as in a model's layers, share their plans.
-        self.compiled = _programs.setdefault(key, Compiled(program, options, device))
+        self.compiled = shared(program, options, device)
         # Inductor's cache knows an operator by its name alone.
+        key = key_of(program, options, device)
         self.name = self.__name__ = f"region_{cache.digest(key, reference.code)[:12]}"
-        self.reference, self.why = reference, why
+        self.reference, self.why, self.device = reference, why, device
         self.examples: list[Any] = []  # meta tensors and integers like those that were traced
         self.origins: list[str] = []  # the names of the nodes that supply its tensors
         self.sources = list(dict.fromkeys(d.source for d in program.definitions if d.source))
 
-    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+    @property
+    def compiled(self) -> Compiled:
+        return self.trainable.compiled
+
+    @compiled.setter
+    def compiled(self, compiled: Compiled) -> None:
+        self.trainable: Trainable = trainable(compiled)
+
+    def announce(self, args: tuple[Any, ...]) -> None:
         for watcher in _watchers:
             watcher(self, args)
-        if torch.autograd.profiler._is_profiler_enabled:
-            with torch.profiler.record_function(f"warpsmith::{self.name}"):
-                return self.compiled(*args)
-        return self.compiled(*args)
+
+    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        self.announce(args)
+        with labelled(self.name):
+            return self.trainable(args, self.reference)
 
     def kernels(self) -> list[KernelInfo]:
-        return self.compiled.kernels()
+        """Those of its gradients too."""
+        return list(dict.fromkeys(k for part in self.trainable.programs() for k in part.kernels()))
 
-    def as_operator(self) -> Any:
-        """The region as an operator `(tensors, sizes) -> tensors`, which Inductor can call."""
-        if self.name not in _operators:
-            _operators[self.name] = self
-            _library.define(f"{self.name}(Tensor[] tensors, SymInt[] sizes) -> Tensor[]")  # type: ignore[no-untyped-call]
-            _library.impl(
-                self.name,
-                lambda tensors, sizes: list(self(*tensors, *sizes)),
-                "CompositeExplicitAutograd",
-            )  # type: ignore[no-untyped-call]
-            torch.library.register_fake(f"warpsmith::{self.name}", self._fake, lib=_library)
-        return getattr(torch.ops.warpsmith, self.name).default
+    def choices(self) -> dict[str, Any]:
+        return {k: v for part in self.trainable.programs() for k, v in part.choices().items()}
 
-    def _fake(self, tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> list[torch.Tensor]:
-        compiled = self.compiled
-        sizes = dict(zip(compiled.extra_sizes, numbers, strict=True))
-        sizes |= {name: tensors[n].shape[dim] for name, (n, dim) in compiled.shaped.items()}
-        return [
-            torch.empty_strided(
-                [size_value(extent, sizes) for extent in output.shape],
-                [size_value(stride, sizes) for stride in dense_strides(output.shape, order)],
-                dtype=output.dtype,
-                device=compiled.device,
-            )
-            for output, order in zip(compiled.program.outputs, compiled.program.orders, strict=True)
-        ]
+    def as_operator(self, wanted: Mapping[int, Order], sizes: Mapping[str, int]) -> Any:
+        """The region as an operator, with gradients for the `wanted` inputs at sizes like these."""
+        passes = self.trainable.derived(wanted, sizes, self.device) if wanted else None
+        if passes is None or not passes.pair.differentiable:
+            return operators.define(self.name, self.compiled, self)
+        return operators.define_differentiable(self.name, passes, self.announce)

@@ -19,6 +19,7 @@ from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.region import Region
+from warpsmith.compiler.schedule.sizes import order_of
 
 
 @dataclasses.dataclass
@@ -27,6 +28,8 @@ class _Call:
     claim: Claim
     inputs: dict[fx.Node, Tensor]
     sizes: list[fx.Node]
+    wanted: dict[int, tuple[int, ...]]  # the inputs that need gradients, with their orders
+    planned: dict[str, int]
 
 
 def splice(
@@ -51,8 +54,10 @@ def splice(
                     turned[tensor] = _outermost(node, dim)
             tensors = [turned.get(tensor, node) for node, tensor in call.inputs.items()]
             if as_operators:
-                made = graph.graph.call_function(call.region.as_operator(), (tensors, call.sizes))
+                target = call.region.as_operator(call.wanted, call.planned)
+                made = graph.graph.call_function(target, (tensors, call.sizes))
             else:
+                tensors = [*map(_unchanging, tensors)] if call.wanted else tensors
                 made = graph.graph.call_function(call.region, (*tensors, *call.sizes))
             for n, home in enumerate(homes):
                 results[home] = graph.graph.call_function(operator.getitem, (made, n))
@@ -72,6 +77,13 @@ def _outermost(node: fx.Node, dim: int) -> fx.Node:
     return node.graph.call_method(
         "movedim", (node.graph.call_method("contiguous", (moved,)), 0, dim)
     )
+
+
+def _unchanging(node: fx.Node) -> fx.Node:
+    """Backward may read an input where eager's would not, so one that is written to is copied."""
+    value = example(node)
+    written = value is not None and not value.is_inference() and value._version
+    return node.graph.call_method("clone", (node,)) if written else node
 
 
 def _drop_guards(graph: LoweredGraph) -> None:
@@ -150,7 +162,15 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
         *(_like(example(node)) for node in inputs),
         *map(graph.symbols.examples.get, extra),
     ]
-    return _Call(region, claim, inputs, [graph.suppliers[name] for name in extra])
+    trained = any(example(home).requires_grad for home in homes)
+    wanted = {
+        n: order_of(like.shape, like.stride())
+        for n, (node, like) in enumerate(zip(inputs, region.examples, strict=False))
+        if trained and example(node).requires_grad
+    }
+    planned = {f"n{n}": claims.sizes.values[name] for n, name in enumerate(names)}
+    suppliers = [graph.suppliers[name] for name in extra]
+    return _Call(region, claim, inputs, suppliers, wanted, planned)
 
 
 def _like(fake: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor
+from warpsmith.compiler.ir.nodes import BLOCKS, PASSES, Expr, Tensor
 
 Operand = Tensor | Number
 
@@ -168,11 +168,18 @@ def _logistic(call: Call, numerator: Number, x: Expr) -> Expr:
     return call.apply("div", numerator, build.add(call.apply("exp", build.apply("neg", x)), 1))
 
 
+def _ramp(x: Expr) -> Expr:
+    raised = build.apply("maximum", build.add(x, 3), 0, mark=BLOCKS)
+    return build.apply("minimum", raised, 6, mark=BLOCKS)
+
+
 _UNARY: dict[str, Callable[[Call, Expr], Expr]] = {
     "reciprocal": lambda call, x: call.apply("div", 1.0, x),
-    "relu": lambda call, x: build.apply("maximum", x, 0),
+    "relu": lambda call, x: build.apply("maximum", x, 0, mark=BLOCKS),
     "sigmoid": lambda call, x: _logistic(call, 1.0, x),
     "silu": lambda call, x: _logistic(call, x, x),
+    "hardsigmoid": lambda call, x: call.apply("div", _ramp(x), 6),
+    "hardswish": lambda call, x: call.apply("div", build.mul(x, _ramp(x)), 6),
     "log10": lambda call, x: build.mul(build.apply("log2", x), math.log10(2)),
 }
 
@@ -180,6 +187,17 @@ _UNARY: dict[str, Callable[[Call, Expr], Expr]] = {
 @rule(" ".join(_UNARY))
 def _unary(call: Call, x: Tensor) -> Tensor:
     return mapped(call, functools.partial(_UNARY[call.name], call), x)
+
+
+@rule("xlogy")
+def _xlogy(call: Call, a: Operand, b: Operand) -> Tensor:
+    def xlogy(x: Expr, y: Expr) -> Expr:
+        # A zero is special only where the logarithm is not finite: elsewhere it has a slope.
+        wild = build.add(build.apply("le", y, 0), build.apply("eq", y, math.inf))
+        zero = build.mul(build.apply("eq", x, 0), wild)
+        return build.where(zero, 0, build.mul(x, build.apply("log", y)))
+
+    return mapped(call, xlogy, a, b)
 
 
 @rule("gelu")
@@ -199,12 +217,13 @@ def _gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
 @rule("clamp clamp_min clamp_max hardtanh")
 def _clamp(call: Call, x: Tensor, *limits: Operand | None) -> Tensor:
     ops = ("minimum",) if call.name == "clamp_max" else ("maximum", "minimum")
+    mark = BLOCKS if call.name == "hardtanh" else PASSES
 
     def clamped(*at: Expr) -> Expr:
         value = read(x, at, call.dtype)
         for op, limit in zip(ops, limits, strict=False):
             if limit is not None:
-                value = build.apply(op, value, _fill(limit, at, call.dtype))
+                value = build.apply(op, value, _fill(limit, at, call.dtype), mark=mark)
         return value
 
     return call.define(clamped)

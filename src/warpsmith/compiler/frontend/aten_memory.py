@@ -10,7 +10,7 @@ from warpsmith.compiler.frontend.tracing import is_plain, storage_of
 
 _RESHAPE_IN_PLACE = {
     "as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_",
-    "transpose_", "unsqueeze_",
+    "transpose_", "unsqueeze_", "detach_", "requires_grad_",
 }  # fmt: skip
 
 

@@ -9,7 +9,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_reductions import Element, Over, norm, square
 from warpsmith.compiler.frontend.rules import Call, Number, number, put, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.nodes import FLAT, FP8, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
 
 
@@ -170,9 +170,8 @@ def _cdist(call: Call, a: Tensor, b: Tensor, order: float, mode: int | None) -> 
                 lengths[0]([*at[:-1], build.ZERO]), lengths[1]([*at[:-2], at[-1], build.ZERO])
             )
             cross = _contract(width, a.dtype, lambda k: points(at, k))
-            return build.apply(
-                "sqrt", build.apply("maximum", build.sub(both, build.mul(cross, 2)), 0)
-            )
+            squares = build.apply("maximum", build.sub(both, build.mul(cross, 2)), 0)
+            return build.apply("sqrt", squares, mark=FLAT)
 
         return call.define(body)
     over = Over(call, [*call.shape, width], -1)
@@ -224,15 +223,20 @@ def _attention(
         return build.where(build.apply("le", at[-1], at[-2]), value, -math.inf) if causal else value
 
     scores = define(shape, wide, score)
-    peak, total = Over(call, shape, -1).softmax_parts(lambda at: read(scores, at))
+    over = Over(call, shape, -1)
+    peak = over.reduce("max", lambda at: read(scores, at))
+
+    def if_seeing(at: Sequence[Expr], value: Expr) -> Expr:
+        """A row that sees nothing gives zeros."""
+        return build.where(build.apply("eq", peak(at), -math.inf), 0, value)
+
+    def raised(at: Sequence[Expr]) -> Expr:
+        return build.apply("exp", build.sub(read(scores, at), if_seeing(at, peak(at))))
+
+    total = over.reduce("sum", raised)
 
     def weight(*at: Expr) -> Expr:
-        value = build.mul(
-            build.apply("exp", build.sub(read(scores, at), peak(at))), build.div(1.0, total(at))
-        )
-        return build.where(
-            build.apply("eq", peak(at), -math.inf), 0, value
-        )  # a row that sees nothing
+        return build.mul(raised(at), if_seeing(at, build.div(1.0, total(at))))
 
     weights = define(shape, q.dtype, weight)
     return call.define(

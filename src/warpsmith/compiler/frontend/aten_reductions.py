@@ -19,7 +19,7 @@ from warpsmith.compiler.frontend.rules import (
     wrap,
 )
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, compute_dtype
+from warpsmith.compiler.ir.nodes import FIRST, FLAT, INDEX, POOLED, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
 
 Element = Callable[[Sequence[Expr]], Expr]
@@ -38,7 +38,7 @@ class Over:
     def count(self, dtype: torch.dtype) -> Expr:
         return build.cast(build.product(self.shape[dim] for dim in self.dims), dtype)
 
-    def reduce(self, kind: str, element: Element) -> Element:
+    def reduce(self, kind: str, element: Element, mark: str | None = None) -> Element:
         runs: list[list[int]] = []
         for dim in reversed(self.dims):
             short = (
@@ -51,11 +51,12 @@ class Over:
         shape = self.shape
         for run in runs or [[]]:
             shape = tuple(build.ONE if dim in run else n for dim, n in enumerate(shape))
-            element = self._reduce_run(kind, element, run, shape)
+            element = self._reduce_run(kind, element, run, shape, mark)
+            mark = POOLED
         return element
 
     def _reduce_run(
-        self, kind: str, element: Element, run: list[int], shape: tuple[Expr, ...]
+        self, kind: str, element: Element, run: list[int], shape: tuple[Expr, ...], mark: str | None
     ) -> Element:
         extents = [self.shape[dim] for dim in run]
         axis = build.axis("over", build.product(extents))
@@ -65,7 +66,7 @@ class Over:
             term = element([moving.get(dim, i) for dim, i in enumerate(at)])
             if kind.startswith("arg") and term.dtype == torch.bool:
                 term = build.cast(term, torch.int32)
-            return build.reduce(kind, axis, term)
+            return build.reduce(kind, axis, term, None if kind.startswith("arg") else mark)
 
         dtype = INDEX if kind.startswith("arg") else element([build.ZERO] * len(shape)).dtype
         tensor = self.call.builder.define(shape, dtype, body)
@@ -133,9 +134,8 @@ def _extreme(call: Call, x: Tensor, dims: Dims = None, *_: object) -> Tensor:
 def _extreme_and_place(call: Call, x: Tensor, dim: int, _: bool) -> list[Tensor]:
     over = Over(call, x.shape, dim)
     kinds = call.name, f"arg{call.name}"
-    return [
-        over.result(over.reduce(kind, lambda at: read(x, at)), n) for n, kind in enumerate(kinds)
-    ]
+    found = (over.reduce(kind, lambda at: read(x, at), FIRST) for kind in kinds)
+    return [over.result(element, n) for n, element in enumerate(found)]
 
 
 @rule("max.other min.other")
@@ -159,7 +159,7 @@ def _variance(
         excess = build.mul(drift(at), build.div(drift(at), count))
         total = build.apply("maximum", build.sub(squares(at), excess), 0)
         variance = build.div(total, build.apply("maximum", build.sub(count, lost), 0))
-        return variance if call.name.startswith("var") else build.apply("sqrt", variance)
+        return variance if call.name.startswith("var") else build.apply("sqrt", variance, mark=FLAT)
 
     elements = (spread, mean)[: len(call.results)]
     return [over.result(element, n) for n, element in enumerate(elements)]
@@ -177,11 +177,11 @@ def norm(over: Over, element: Element, order: float) -> Element:
         return over.reduce("sum", size)
     if order == 2:
         squares = over.reduce("sum", lambda at: square(element(at)))
-        return lambda at: build.apply("sqrt", squares(at))
+        return lambda at: build.apply("sqrt", squares(at), mark=FLAT)
     if order <= 0:
         raise Unsupported(f"a norm of order {order}")
     powers = over.reduce("sum", lambda at: build.apply("pow", size(at), order))
-    return lambda at: build.apply("pow", powers(at), 1 / order)
+    return lambda at: build.apply("pow", powers(at), 1 / order, mark=FLAT)
 
 
 @rule("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim")

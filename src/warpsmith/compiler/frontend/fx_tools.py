@@ -55,9 +55,11 @@ def replace_uses(node: fx.Node, value: Any) -> None:
         user.args, user.kwargs = fx.map_arg(arguments, lambda n: value if n is node else n)
 
 
-def needs_gradients(graph: fx.Graph) -> bool:
-    computed = (node for node in graph.nodes if node.op not in ("placeholder", "get_attr"))
-    return any(tensor.grad_fn is not None for node in computed for tensor in example_tensors(node))
+def checkpointed(module: fx.GraphModule) -> list[fx.GraphModule]:
+    """The bodies of its activation checkpoints."""
+    calls = module.graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
+    bodies = (module.get_submodule(call.args[0].target) for call in calls)
+    return list(dict.fromkeys(bodies))  # type: ignore[arg-type]
 
 
 def restore_checkpoints(module: fx.GraphModule) -> None:

@@ -5,6 +5,7 @@ changes a tensor or a mode, or whose effects are unknown. After one, earlier val
 """
 
 import contextlib
+import dataclasses
 import logging
 import operator
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils import _pytree as pytree
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.derivative.inverse import scatters
 from warpsmith.compiler.frontend.aten_memory import Memory
 from warpsmith.compiler.frontend.fx_tools import (
     SCALARS,
@@ -37,6 +39,7 @@ from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.frontend.tracing import Tracer, is_plain, storage_of
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Builder
+from warpsmith.compiler.schedule.sizes import Sizes
 
 log = logging.getLogger(__name__)
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -244,6 +247,7 @@ class LoweredGraph:
         changed = [source for source, fake in fakes.items() if storage_of(fake) in tracer.written]
         try:
             value = self._value(node, tracer, result)
+            self._note_gradients(node, tracer)
             if changed:
                 self._shield(node, changed, result is fakes[changed[0]])
         except Unsupported as why:
@@ -270,6 +274,20 @@ class LoweredGraph:
         if [(t.shape, t.dtype) for t in tensors] != [(t.shape, t.dtype) for t in wanted]:
             raise Unsupported("it reads differently alone than in its graph")
         return tensors[0] if isinstance(result, torch.Tensor) else tensors
+
+    def _note_gradients(self, node: fx.Node, tracer: Tracer) -> None:
+        """Mark what stops a gradient, and leave to PyTorch what scatters one."""
+        if not any(t.requires_grad for n in node.all_input_nodes for t in example_tensors(n)):
+            return
+        definitions = self.builder.definitions
+        own = list(definitions.values())[self.positions[node] :]
+        if not any(tensor.requires_grad for tensor in example_tensors(node)):
+            definitions |= {d.tensor: dataclasses.replace(d, role="detached") for d in own}
+            return
+        sizes = Sizes(self.symbols.examples)
+        floats = ((d, load) for d in own for load in d.loads if load.dtype.is_floating_point)
+        if "embedding" in tracer.operations or any(scatters(*pair, sizes) for pair in floats):
+            raise Unsupported("its gradient is a scatter")
 
     def _shield(self, node: fx.Node, changed: list[fx.Node], returns_it: bool) -> None:
         """Make a write to an unshared temporary work on a copy, so that it is pure."""
@@ -317,4 +335,5 @@ class LoweredGraph:
         merged = self.builder.define(
             tensor.shape, tensor.dtype, lambda *at: inner.at(outer.at(at).args)
         )
+        definitions[merged] = dataclasses.replace(definitions[merged], role=outer.role)
         return self._without_inner_views(merged, node)

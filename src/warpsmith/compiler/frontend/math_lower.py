@@ -12,7 +12,16 @@ from warpsmith.compiler.frontend.math_ranges import unknown_range
 from warpsmith.compiler.frontend.math_tree import REDUCTIONS, Formula, Line, Term
 from warpsmith.compiler.frontend.math_values import ARRAY, NUMBER, SCALAR, Value, elementwise
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import FP8, HALVES, INDEX, Expr, Tensor, compute_dtype, find
+from warpsmith.compiler.ir.nodes import (
+    FP8,
+    HALVES,
+    INDEX,
+    POOLED,
+    Expr,
+    Tensor,
+    compute_dtype,
+    find,
+)
 from warpsmith.compiler.ir.printer import dtype_name
 from warpsmith.compiler.ir.program import Builder, Program, check
 
@@ -320,7 +329,7 @@ class _Lowering:
                 rest = build.apply("floordiv", rest, axis.extent)
             expr, axes = build.substitute(expr, {**parts, axes[0]: rest}), [flat]
         for axis in reversed(axes):
-            operands = dtype if axis is axes[-1] else None
+            operands = dtype if axis is axes[-1] else POOLED
             expr = build.reduce("sum" if op == "mean" else op, axis, expr, operands)
         if op == "mean":
             divisor = build.cast(count, dtype)

@@ -9,7 +9,7 @@ import torch
 
 from warpsmith.compiler.frontend.math_tree import COMPARISONS, REAL, Term
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, Expr
+from warpsmith.compiler.ir.nodes import BLOCKS, HALVES, Expr
 from warpsmith.compiler.ir.printer import dtype_name
 
 # In a mixed operation, the highest of these within a category decides the dtype.
@@ -63,7 +63,7 @@ _COMPOSED: dict[str, Callable[..., Expr]] = {
     "gelu_tanh": _gelu_tanh,
     "softplus": _softplus,
     "logsigmoid": lambda f, x: f("neg", _softplus(f, f("neg", x))),
-    "relu": lambda f, x: f("maximum", x, 0),
+    "relu": lambda f, x: f("maximum", x, 0, mark=BLOCKS),
     "square": lambda f, x: f("mul", x, x),
     "sign": _sign,
     "isnan": lambda f, x: f("ne", x, x),

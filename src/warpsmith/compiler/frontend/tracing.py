@@ -38,9 +38,9 @@ _QUERIES = ("sym_", "is_", "size.", "numel.", "dim.", "stride.")
 # PyTorch's own decompositions of these end in operations that have rules.
 _DECOMPOSED = {
     "addcdiv", "addcmul", "binary_cross_entropy_with_logits", "celu", "elu", "glu", "hardshrink",
-    "hardsigmoid", "hardswish", "huber_loss", "leaky_relu", "lerp", "log_sigmoid_forward",
+    "huber_loss", "leaky_relu", "lerp", "log_sigmoid_forward",
     "logaddexp", "logit", "mish", "mse_loss", "nan_to_num", "smooth_l1_loss", "softplus",
-    "softshrink", "special_entr", "stack", "threshold", "xlogy",
+    "softshrink", "special_entr", "stack", "threshold",
 }  # fmt: skip
 
 
@@ -177,7 +177,10 @@ class Tracer(TorchDispatchMode):
     def _decomposed(self, func: Any, name: str, args: Sequence[Any], kwargs: Any) -> Any:
         with self:
             if name in _DECOMPOSED and func in decomposition_table and not func._schema.is_mutable:
-                return decomposition_table[func](*args, **kwargs)
+                first = len(self.builder.definitions)
+                result = decomposition_table[func](*args, **kwargs)
+                self.builder.merge_since(first)
+                return result
             return func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
 
     def _apply(

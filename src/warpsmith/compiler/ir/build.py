@@ -11,9 +11,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import (
     COARSE,
+    FIRST,
     FP8,
     HALVES,
     INDEX,
+    POOLED,
     Expr,
     Tensor,
     compute_dtype,
@@ -121,7 +123,7 @@ def exact_in(expr: Expr, dtype: torch.dtype) -> bool:
     return expr.op == "round" and expr.value == dtype
 
 
-def apply(op: str, *operands: Operand, coarse: bool = False) -> Expr:
+def apply(op: str, *operands: Operand, coarse: bool = False, mark: str | None = None) -> Expr:
     """An elementwise operation. Operands share one dtype; plain numbers take it on."""
     if op in ("gt", "ge"):
         op, operands = "l" + op[1], operands[::-1]
@@ -142,7 +144,7 @@ def apply(op: str, *operands: Operand, coarse: bool = False) -> Expr:
         return simpler
     if OPS[op].predicate:
         return node(op, args, torch.bool)
-    return node(op, args, dtype, COARSE if coarse and op in _HAS_COARSE_FORM else None)
+    return node(op, args, dtype, COARSE if coarse and op in _HAS_COARSE_FORM else mark)
 
 
 _HAS_COARSE_FORM = ("mul", "div", "exp", "tanh", "log", "sqrt")
@@ -222,11 +224,12 @@ def ceil_div(number: Operand, divisor: Operand) -> Expr:
     return apply("floordiv", add(number, sub(divisor, 1)), divisor)
 
 
-def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | None = None) -> Expr:
+def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | str | None = None) -> Expr:
     """Reduce `term` over an axis. `operands` is the dtype that a product's factors may round to.
 
-    The bound axis gets the first standard name that is not free in the term. Equal reductions
-    are therefore one node, and reductions that could share a loop bind the same axis.
+    An extreme has a mark there, if any. The bound axis gets the first standard name that is not
+    free in the term. Equal reductions are therefore one node, and reductions that could share a
+    loop bind the same axis.
     """
     dtype = INDEX if kind.startswith("arg") else term.dtype
     if over.extent is ZERO:
@@ -236,7 +239,7 @@ def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | None = Non
     bound = binder(over.extent, term.axes - {over})
     if bound is not over:
         term = substitute(term, {over: bound})
-    operands = operands if kind == "sum" and operands in HALVES else None
+    operands = operands if operands in (HALVES if kind == "sum" else (FIRST, POOLED)) else None
     return node("reduce", (bound, term), dtype, (kind, operands))
 
 
@@ -251,7 +254,8 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
     if args == expr.args:
         return expr
     if expr.op in OPS:
-        return apply(expr.op, *args, coarse=expr.value == COARSE)
+        coarse = expr.value == COARSE
+        return apply(expr.op, *args, coarse=coarse, mark=None if coarse else expr.value)
     special: dict[str, Callable[[], Expr]] = {
         "cast": lambda: cast(args[0], expr.dtype),
         "round": lambda: rounded(args[0], expr.value),

@@ -7,8 +7,8 @@
 | opaque    | a size             | (hides it from simplification)          |
 | axis      | extent             | a name; ranges over `0 .. extent - 1`   |
 | load      | indices            | a `Tensor`                              |
-| reduce    | axis, term         | (kind, dtype that operands may round to)|
-| the rest  | operands (`ops.py`)| a dtype for `round`, else `COARSE`/None |
+| reduce    | axis, term         | (kind, operands' rounding or a mark)    |
+| the rest  | operands (`ops.py`)| a dtype for `round`, else a mark or None |
 
 Floats are float32 or float64: a load widens a narrower element, a store narrows it, and only
 `round` rounds in between. A load out of bounds gives zero or some element, and never faults.
@@ -30,6 +30,12 @@ HALVES = (torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # read and copied, never rounded to
 # Marks an operation whose result eager rounds to bfloat16, so a faster, looser form will do.
 COARSE = "coarse"
+# These marks say what the derivative is where there is none, and leave the value alone.
+PASSES = "passes"  # on `maximum` or `minimum`: a tie is the first operand's, as in `clamp`
+BLOCKS = "blocks"  # it is the second's, as in `relu`; unmarked, each gets half
+FLAT = "flat"  # on `sqrt` or `pow`: no slope where the result is zero, as in a norm
+FIRST = "first"  # on a reduction: ties are the first one's; unmarked, they share
+POOLED = "pooled"  # it continues the reduction that it reads, so all their ties share alike
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,6 @@ def fingerprint(program: Program) -> str:
         f"{[numbers[arg] for arg in e.args]}"
         for e in numbers
     ]
-    lines += [f"{signature(d.tensor)} {numbers[d.body]}" for d in program.definitions]
+    lines += [f"{signature(d.tensor)} {numbers[d.body]} {d.role}" for d in program.definitions]
     lines += [signature(tensor) for tensor in (*program.inputs, *program.outputs)]
-    return "\n".join([*lines, str(program.orders)])
+    return "\n".join([*lines, str((program.orders, program.exact))])

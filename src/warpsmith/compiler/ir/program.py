@@ -1,7 +1,8 @@
 """Programs: tensors defined one after another, element by element."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 
@@ -17,9 +18,16 @@ class Definition:
     axes: tuple[Expr, ...]
     body: Expr
     source: str = ""  # the user's file and line
+    # No gradient passes a detached tensor. The other two overrule the choice of what to store.
+    role: Literal["", "detached", "stored", "recomputed"] = ""
 
     def at(self, indices: Sequence[Expr]) -> Expr:
         return build.substitute(self.body, dict(zip(self.axes, indices, strict=True)))
+
+    @property
+    def scope(self) -> tuple[Expr, ...]:
+        """Its axes, and that of its reduction."""
+        return (*self.axes, self.body.args[0]) if self.body.op == "reduce" else self.axes
 
     @property
     def loads(self) -> list[Expr]:
@@ -33,6 +41,7 @@ class Program:
     outputs: tuple[Tensor, ...]
     # For each output, its dimensions from outermost in memory to innermost. Empty: row-major.
     orders: tuple[tuple[int, ...], ...] = ()
+    exact: bool = False  # another program redoes the terms of its sums, and must get the same
 
     def sizes(self) -> list[str]:
         """The names of its run-time integers, in order of appearance."""
@@ -81,6 +90,21 @@ class Builder:
         )
         return build.load(tensor, used)
 
+    def merge_since(self, first: int) -> None:
+        """Spell out each later definition in terms of those before `first`, sums apart.
+
+        A gradient then skips a branch that was not taken, even if that overflowed on the way.
+        """
+        merged: dict[Tensor, Definition] = {}
+
+        def expand(e: Expr) -> Expr | None:
+            return merged[e.value].at(e.args) if e.op == "load" and e.value in merged else None
+
+        for old in list(self.definitions.values())[first:]:
+            if old.body.op != "reduce":
+                new = replace(old, body=build.rewrite([old.body], expand)[0])
+                self.definitions[old.tensor] = merged[old.tensor] = new
+
     def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
         needed = closure(self.definitions, outputs, stop=inputs)
         return Program(tuple(inputs), tuple(needed), tuple(outputs))
@@ -120,9 +144,9 @@ def transform(
             lambda e: build.load(tensors[e.value], e.args) if e.op == "load" else None,
         )[0]
         body = build.substitute(body, {a: build.ZERO for a in axes if a.extent is build.ONE})
-        definitions.append(Definition(tensor, axes, body, old.source))
+        definitions.append(Definition(tensor, axes, body, old.source, old.role))
     outputs = tuple(tensors[tensor] for tensor in program.outputs)
-    return Program(inputs, tuple(definitions), outputs, program.orders)
+    return Program(inputs, tuple(definitions), outputs, program.orders, program.exact)
 
 
 def check(program: Program) -> None:

@@ -6,7 +6,7 @@ outputs back, so each is judged knowing all its uses and the loops around them.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -81,7 +81,8 @@ class _Partition:
         self, definitions: Sequence[Definition], required: Mapping[Tensor, float], sizes: Sizes
     ):
         self.definitions = definitions
-        self.required = required
+        stored = {d.tensor: n for n, d in enumerate(definitions) if d.role == "stored"}
+        self.required = {**required, **stored}
         self.sizes = sizes
         self.traits = traits_of(definitions, sizes)
         self.linked = linked_operands(definitions, self.traits, sizes)
@@ -291,6 +292,23 @@ class _Partition:
         if self.stages[use.root].inner not in (None, missing):
             return False
         return self.sizes.count(use.axes) >= ROWS_TO_FILL or self.sizes.count(missing) <= 2**14
+
+
+def reduced_as_made(
+    definitions: Sequence[Definition], traits: Mapping[Tensor, Traits]
+) -> Iterator[Tensor]:
+    """The matrices that need not be stored, though Inductor would store them."""
+    inside = {definition.tensor for definition in definitions}
+    for definition in (d for d in definitions if d.body.op == "reduce"):
+        own = traits[definition.tensor]
+        for tensor in (traits[load.value].base or load.value for load in definition.loads):
+            operand = traits[tensor]
+            cheap = operand.wide or operand.contraction <= SHORT_CONTRACTION
+            vanishes = operand.normalised or own.count * 1024 <= operand.count
+            if not inside.isdisjoint(operand.feeders) and (cheap or vanishes):
+                yield tensor
+            elif tensor in inside and operand.wide and operand.sources:
+                yield from [tensor] * bool(operand.reduces or own.product)
 
 
 def _stored_by(root: Tensor, definition: Definition) -> Use:

@@ -39,6 +39,13 @@ def layout_of(shape: Sequence[int], strides: Sequence[int], address: int, itemsi
     return Layout(tuple(kinds), all(n % 16 == 0 for n in (address, *free)))
 
 
+def order_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from outermost in memory to innermost; row-major if some are broadcast."""
+    if any(stride == 0 and extent > 1 for extent, stride in zip(shape, strides, strict=True)):
+        return tuple(range(len(shape)))
+    return tuple(sorted(range(len(shape)), key=lambda dim: (-strides[dim], -shape[dim])))
+
+
 def stride_name(tensor: Tensor, dim: int) -> str:
     return f"{tensor.name}_stride{dim}"
 
@@ -59,6 +66,7 @@ class Sizes:
     strides: dict[Tensor, tuple[Expr, ...]] = field(default_factory=dict)
     unaligned: set[Tensor] = field(default_factory=set)
     guards: dict[Expr, None] = field(default_factory=dict)
+    exact: bool = False  # see `Program`
 
     def __call__(self, expr: Expr) -> int:
         """The example value of a size, or the extent of an axis."""

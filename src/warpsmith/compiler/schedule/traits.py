@@ -12,6 +12,7 @@ from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import defines_window
 
 TILE = 256  # the longest axis that a matrix tile holds whole
+SLOW = 4  # the cost of these operations, where an addition's is 1
 _SLOW = {"div", "floordiv", "mod", "truncdiv", "fmod", "pow", "sqrt", "rsqrt", "tanh", "erf"}
 _SLOW |= {"exp", "exp2", "expm1", "log", "log2", "log1p", "sin", "cos", "tan", "atan", "erfc"}
 
@@ -41,7 +42,7 @@ class Traits:
 def operation_cost(expr: Expr) -> int:
     if expr.op == "load":
         return 16 * any(at.reads for at in expr.args)
-    return 0 if expr.op not in OPS else 4 if expr.op in _SLOW else 1
+    return 0 if expr.op not in OPS else SLOW if expr.op in _SLOW else 1
 
 
 def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, Traits]:
@@ -67,6 +68,7 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
         *(t.sources if t.wide or t.view or not t.sources else {x} for x, t in operands.items())
     )
     wide = count > 2 * sum(table[source].count for source in sources)
+    wide |= definition.role == "recomputed"
     product = as_product(body) or as_vector_product(body)
     bases = {t.base or x: table[t.base or x] for x, t in operands.items()}
     if body.op == "reduce" and defines_window(definition, table, sizes):

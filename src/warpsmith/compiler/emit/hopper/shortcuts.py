@@ -21,7 +21,7 @@ from warpsmith.compiler.schedule.tiles import Kernel
 
 def shortcut(rows: Expr, kernel: Kernel, sizes: Sizes, expr: Expr) -> Expr | None:
     return (
-        _fused_exponent(expr)
+        (None if sizes.exact else _fused_exponent(expr))
         or _one_test_for_ties(expr)
         or _against_lanes(expr, rows, kernel, sizes)
     )

@@ -1,0 +1,295 @@
+"""Runs a program on a few rows of its matrices at a time, where those have to be stored.
+
+A product with a long sum is too dear to redo for each of its uses, and its gradient is the
+operand of two more products. So the program is cut in three: what comes `before` the matrices,
+what is done for `each` chunk of their rows, and what comes `after`.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.derivative.sheet import (
+    Sheet,
+    is_permutation,
+    read_from_outside,
+)
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor, postorder
+from warpsmith.compiler.ir.program import Definition, Program
+from warpsmith.compiler.schedule.products import as_product
+from warpsmith.compiler.schedule.sizes import Sizes
+
+LARGE = 2**24  # elements: a smaller matrix is not worth the launches
+CHUNK_BYTES = 2**29
+ROUNDINGS = 4  # with up to this many chunks, a 16-bit total is added to in its own type
+ROWS = build.size("rows")
+
+
+class Slice(NamedTuple):
+    """A chunk's share of a tensor: some places along `dim`, or all of it for None."""
+
+    whole: Tensor
+    dim: int | None
+
+
+class Total(NamedTuple):
+    """A sum over all rows. Each chunk adds its `parts`: one tensor, or the product of two."""
+
+    tensor: Tensor
+    parts: tuple[Tensor, ...]
+    turned: tuple[bool, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """`each` takes its `slices`, and the size `rows`. Its `gathered` results are put together."""
+
+    whole: Program
+    before: Program
+    each: Program
+    after: Program
+    length: Expr
+    row_bytes: Expr  # of the largest matrix
+    chunk_bytes: Expr
+    slices: dict[Tensor, Slice]
+    gathered: dict[Tensor, Slice]
+    totals: tuple[Total, ...]
+
+
+def is_large(tensor: Tensor, sizes: Sizes) -> bool:
+    return sizes.count(tensor.shape) >= LARGE
+
+
+def rows_of_chunk(length: int, row_bytes: int, chunk_bytes: int) -> int:
+    count = max(math.ceil(length * row_bytes / chunk_bytes), 2)
+    rows = math.ceil(length / count)
+    return -(-rows // 128) * 128 if rows > 128 else max(rows, 1)
+
+
+def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> Program | Chunks:
+    """With `once`, the products are stored too, since their statistics are still to be found."""
+    sheet = Sheet(program.definitions, iter(range(10**6, 10**7)))
+    deep = [tensor for tensor in deep if tensor in sheet]
+    _store_operands(sheet, deep, once)
+    large = [tensor for tensor in deep if is_large(tensor, sizes)]
+    reason = Unsupported("its matrices are small")
+    for seed in large[:1]:
+        for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
+            try:
+                return _Cut(program, sheet.copy(), large, seed.shape[dim], dim, sizes).chunks()
+            except Unsupported as why:
+                reason = why
+    if once:
+        raise reason
+    return dataclasses.replace(program, definitions=tuple(sheet.definitions.values()))
+
+
+def _following(sheet: Sheet, products: Sequence[Tensor]) -> set[Tensor]:
+    """The products, and the matrices that are made from them."""
+    found = set(products)
+    for tensor, definition in sheet.definitions.items():
+        read = any(load.value in found for load in definition.loads)
+        if read and (definition.role == "recomputed" or is_permutation(definition)):
+            found.add(tensor)
+    return found
+
+
+def _store_operands(sheet: Sheet, deep: Sequence[Tensor], once: bool) -> None:
+    matrices = _following(sheet, deep)
+    for definition in list(sheet.definitions.values()):
+        for load in definition.loads if as_product(definition.body) else ():
+            tensor = load.value
+            while tensor in matrices and is_permutation(sheet[tensor]):
+                base = sheet[tensor].body.value
+                if base.dtype != tensor.dtype:
+                    break
+                tensor = base
+            if tensor in matrices:
+                sheet.change(tensor, role="stored")
+    for tensor in deep if once else ():
+        sheet.change(tensor, role="stored")
+
+
+class _Cut:
+    def __init__(
+        self,
+        program: Program,
+        sheet: Sheet,
+        seeds: Sequence[Tensor],
+        length: Expr,
+        dim: int,
+        sizes: Sizes,
+    ) -> None:
+        self.program, self.sheet, self.length, self.sizes = program, sheet, length, sizes
+        self.matrices = _following(sheet, seeds)
+        self._inline_unstored()
+        self.dims = {seeds[0]: dim}  # of the tensors that are made chunk by chunk
+        self.dims |= {t: t.shape.index(length) for t in seeds[1:] if length in t.shape}
+        self.axes = {tensor: sheet[tensor].axes[dim] for tensor, dim in self.dims.items()}
+        self.late: set[Tensor] = set()  # the sums over all rows, and what follows them
+        for definition in sheet.needed(program.outputs):
+            self._place(definition)
+        self.positions = sheet.define([rows := build.axis("at", length)], rows, "").value
+        self.slices: dict[Tensor, Slice] = {}
+        self.parts: dict[Tensor, Tensor] = {}
+
+    def _inline_unstored(self) -> None:
+        """Other matrices, such as a label's one-hot row, and turned views, exist in no chunk."""
+        sheet = self.sheet
+
+        def is_inlined(tensor: Tensor) -> bool:
+            if tensor not in sheet or sheet[tensor].role == "stored":
+                return False
+            definition = sheet[tensor]
+            if is_permutation(definition) and definition.body.value.dtype == tensor.dtype:
+                return True
+            made = definition.role == "recomputed" or self._is_spread(definition)
+            return made and tensor not in self.matrices and definition.body.op != "reduce"
+
+        def rule(expr: Expr) -> Expr | None:
+            if expr.op == "load" and is_inlined(expr.value):
+                return build.rewrite([sheet[expr.value].at(expr.args)], rule)[0]
+            return None
+
+        sheet.rewrite(rule)
+
+    def _is_spread(self, definition: Definition) -> bool:
+        count = self.sizes.count
+        read = sum(count(load.value.shape) for load in definition.loads)
+        return count(definition.axes) > 2 * read and len(definition.axes) > 1
+
+    def _place(self, definition: Definition) -> None:
+        tensor, body = definition.tensor, definition.body
+        chunked = [load for load in definition.loads if load.value in self.dims]
+        of_matrix = tensor in self.matrices or any(x.value in self.matrices for x in chunked)
+        along = {load.args[self.dims[load.value]] for load in chunked}
+        axis = along.pop() if len(along) == 1 else None
+        plain = axis is not None and axis.op == "axis" and axis.extent is self.length
+        waits = any(load.value in self.late for load in definition.loads)
+        if tensor in self.dims or not (chunked or waits):
+            return
+        if plain and not waits and axis in definition.axes:
+            self.dims[tensor], self.axes[tensor] = definition.axes.index(axis), axis  # type: ignore[assignment]
+            return
+        if of_matrix and (waits or not plain or body.value[0] != "sum"):
+            raise Unsupported("its rows depend on each other")
+        self.late.add(tensor)
+        if of_matrix:
+            self.axes[tensor] = axis  # type: ignore[assignment]
+
+    def _part(self, tensor: Tensor, dim: int | None) -> Tensor:
+        shape = tuple(ROWS if n == dim else extent for n, extent in enumerate(tensor.shape))
+        part = Tensor(f"{tensor.name}_{'all' if dim is None else dim}", shape, tensor.dtype)
+        if tensor not in self.dims:
+            self.slices[part] = Slice(tensor, dim)
+        return part
+
+    def _of_chunk(self, expr: Expr, axis: Expr, rows: Expr) -> Expr:
+        """The expression for one chunk, whose `rows` take the place of `axis`."""
+        done = {axis: build.load(self._part(self.positions, 0), [rows])}
+        for e in postorder([expr]):
+            if e.op == "load":
+                dim = e.args.index(axis) if axis in e.args else None
+                if e.value in self.dims:
+                    dim = self.dims[e.value]
+                elif dim is not None and e.value.shape[dim] is not self.length:
+                    dim = None
+                at = [rows if n == dim else done[arg] for n, arg in enumerate(e.args)]
+                done[e] = build.load(self._part(e.value, dim), at)
+            elif e.op == "axis":
+                done.setdefault(e, e)
+            else:
+                done[e] = build.rebuild(e, [done[arg] for arg in e.args])
+        return done[expr]
+
+    def _each(self) -> tuple[Sheet, list[Total]]:
+        each, totals = Sheet((), self.sheet.names), []
+        for tensor, axis in self.axes.items():
+            old = self.sheet[tensor]
+            rows = build.axis(axis.value if tensor in self.dims else "row", ROWS)
+            if tensor in self.dims:
+                axes = tuple(rows if a is axis else a for a in old.axes)
+                part, body = (
+                    self._part(tensor, self.dims[tensor]),
+                    self._of_chunk(old.body, axis, rows),
+                )
+                each.definitions[part] = Definition(part, axes, body, old.source, old.role)
+                continue
+            term = self._of_chunk(old.body.args[1], axis, rows)
+            total = _as_matrix_product(old, term, rows)
+            if total is None:
+                body = build.reduce("sum", rows, term, old.body.value[1])
+                total = Total(tensor, (each.define(old.axes, body, old.source).value,))
+            totals.append(total)
+        return each, totals
+
+    def chunks(self) -> Chunks:
+        program, sheet = self.program, self.sheet
+        each, totals = self._each()
+        stop = [*program.inputs, *self.axes]
+        later = [d for d in sheet.needed(program.outputs, stop) if d.tensor in self.late]
+        wanted = [*program.outputs, *read_from_outside(later)]
+        gathered = {
+            self._part(t, self.dims[t]): Slice(t, self.dims[t]) for t in wanted if t in self.dims
+        }
+        parts = [part for total in totals for part in total.parts]
+        results = list(dict.fromkeys([*gathered, *(part for part in parts if part in each)]))
+        inside = each.needed(results)
+        given = list(
+            dict.fromkeys([*read_from_outside(inside), *(p for p in parts if p not in each)])
+        )
+        slices = {part: self.slices[part] for part in given}
+        early = [*(share.whole for share in slices.values()), *wanted]
+        early = [
+            t for t in dict.fromkeys(early) if t in sheet and t not in {*self.axes, *self.late}
+        ]
+        last = [t for t in program.outputs if t in self.late and t not in self.axes]
+        later = sheet.needed(last, [*stop, *early])
+
+        largest = max(self.matrices & self.dims.keys(), key=lambda t: self.sizes.count(t.shape))
+        width = build.product(n for k, n in enumerate(largest.shape) if k != self.dims[largest])
+        itemsize = min(t.dtype.itemsize for t in self.matrices)
+        # Each chunk reads and writes the totals, which should not come to more than its matrix.
+        totals_bytes = build.total(_bytes(total.tensor) for total in totals)
+        return Chunks(
+            program,
+            self._program(sheet.needed(early, program.inputs), early),
+            Program(tuple(given), tuple(inside), tuple(results)),
+            self._program(later, last),
+            self.length,
+            build.mul(width, itemsize),
+            build.apply("maximum", totals_bytes, CHUNK_BYTES),
+            slices,
+            gathered,
+            tuple(totals),
+        )
+
+    def _program(self, definitions: Sequence[Definition], outputs: Sequence[Tensor]) -> Program:
+        orders = dict(zip(self.program.outputs, self.program.orders, strict=False))
+        inputs = tuple(read_from_outside(definitions))
+        own = tuple(orders.get(tensor, ()) for tensor in outputs)
+        return Program(inputs, tuple(definitions), tuple(outputs), own)
+
+
+def _bytes(tensor: Tensor) -> Expr:
+    return build.mul(build.product(tensor.shape), tensor.dtype.itemsize)
+
+
+def _as_matrix_product(definition: Definition, term: Expr, rows: Expr) -> Total | None:
+    """The sum as `a @ b` of two whole matrices, which the vendor's library can add in place."""
+    if term.op != "mul" or len(definition.axes) != 2 or any(x.op != "load" for x in term.args):
+        return None
+    first, second = definition.axes
+    left, right = term.args if first in term.args[0].axes else term.args[::-1]
+    for load, axis in ((left, first), (right, second)):
+        whole = tuple(at.extent if at.op == "axis" else None for at in load.args)
+        if set(load.args) != {axis, rows} or whole != load.value.shape:
+            return None
+    if left.value.dtype != right.value.dtype:
+        return None
+    turned = (left.args[0] is rows, right.args[1] is rows)
+    return Total(definition.tensor, (left.value, right.value), turned)

@@ -1,0 +1,89 @@
+"""Programs as PyTorch operators, `(tensors, sizes) -> tensors`, which Inductor can call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.base import cache
+from warpsmith.compiler.chunked import Chunked
+from warpsmith.compiler.compiled import Compiled
+from warpsmith.compiler.frontend.fx_tools import size_value
+from warpsmith.compiler.ir.printer import fingerprint
+from warpsmith.compiler.schedule.sizes import dense_strides
+from warpsmith.compiler.training import Passes, Results, run_with
+
+_library = torch.library.Library("warpsmith", "FRAGMENT")  # type: ignore[no-untyped-call]
+_defined: set[str] = set()
+
+
+def define(name: str, compiled: Compiled, run: Callable[..., Results]) -> Any:
+    """An operator that calls `run` as `compiled` is called."""
+    return _define(
+        name, compiled, lambda tensors, numbers: compiled.sizes([*tensors, *numbers]), run
+    )
+
+
+def _define(
+    name: str,
+    program: Compiled | Chunked,
+    sizes_of: Callable[..., dict[str, Any]],
+    run: Callable[..., Results],
+) -> Any:
+    def fake(tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> list[torch.Tensor]:
+        sizes, outputs = sizes_of(tensors, numbers), program.program.outputs
+        return [
+            torch.empty_strided(
+                [size_value(extent, sizes) for extent in output.shape],
+                [size_value(stride, sizes) for stride in dense_strides(output.shape, order)],
+                dtype=output.dtype,
+                device=program.device,
+            )
+            for output, order in zip(outputs, program.program.orders, strict=True)
+        ]
+
+    if name not in _defined:
+        _defined.add(name)
+        _library.define(f"{name}(Tensor[] tensors, SymInt[] sizes) -> Tensor[]")  # type: ignore[no-untyped-call]
+        _library.impl(
+            name, lambda tensors, sizes: list(run(*tensors, *sizes)), "CompositeExplicitAutograd"
+        )  # type: ignore[no-untyped-call]
+        torch.library.register_fake(f"warpsmith::{name}", fake, lib=_library)
+    return getattr(torch.ops.warpsmith, name).default
+
+
+def define_differentiable(
+    name: str, passes: Passes, announce: Callable[[tuple[Any, ...]], None]
+) -> Any:
+    """It takes what the source program takes, and returns what is saved after its outputs."""
+    source, pair, backward = passes.source, passes.pair, passes.backward
+    texts = (fingerprint(part.program) for part in (passes.forward, backward))
+    name = f"{name}_{cache.digest(*texts, str((pair.reads, pair.gradients)))[:8]}"
+    if name in _defined:
+        return getattr(torch.ops.warpsmith, name).default
+
+    def sizes_of(tensors: Sequence[Any], numbers: Sequence[Any]) -> dict[str, Any]:
+        return source.sizes([*tensors, *numbers])
+
+    def run(*args: Any) -> Results:
+        announce(args)
+        return run_with(passes.forward, args[: len(source.program.inputs)], source.sizes(args))
+
+    def save(ctx: Any, inputs: tuple[Any, Any], output: list[torch.Tensor]) -> None:
+        sizes = sizes_of(*inputs)
+        ctx.numbers = [sizes[size] for size in backward.extra_sizes]
+        ctx.save_for_backward(*(inputs[0][n] for n in pair.reads), *(output[n] for n in pair.keeps))
+        ctx.mark_non_differentiable(
+            *(x for n, x in enumerate(output) if n not in pair.differentiable)
+        )
+
+    def differentiate(ctx: Any, seeds: Sequence[torch.Tensor]) -> tuple[Any, Any]:
+        given = [*ctx.saved_tensors, *(seeds[n] for n in pair.differentiable)]
+        return passes.gradients(reverse(given, ctx.numbers)), None if source.extra_sizes else []
+
+    reverse = _define(
+        f"{name}_backward", backward, lambda xs, numbers: backward.sizes([*xs, *numbers]), backward
+    )
+    operator = _define(name, passes.forward, sizes_of, run)
+    torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_library)
+    return operator
