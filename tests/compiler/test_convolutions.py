@@ -203,8 +203,9 @@ def test_a_random_layer_is_right(seed, device):
     )
     runs = [pick([1, 2, 3, 4, 8]) for _ in range(4)]
     with forced(runs[:1], runs[3 - rank :], pick([1, 4, 32]), pick([1, 3])):
-        check(layer, True, device)
-        check(layer, False, device)
+        kernels = [*check(layer, True, device), *check(layer, False, device)]
+    for kernel in (kernel for kernel in kernels if kernel.emitter == "cuda"):
+        assert kernel.name in runtime.build(kernel.source, CATALOGUE["h100"]).signatures
 
 
 @slow

@@ -104,7 +104,7 @@ def _fuse(plan: Plan) -> None:
         sizes.add_input(tensor, layout)
     for tensor, order in zip(program.outputs, program.orders, strict=False):
         sizes.strides[tensor] = dense_strides(tensor.shape, order)
-    lay_out_temporaries(program.definitions, sizes)
+    lay_out_temporaries(program, sizes)
     definitions = {definition.tensor: definition for definition in program.definitions}
     for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
         if sizes.count(stage.axes):

@@ -115,7 +115,8 @@ class Windows:
         kernel = Kernel({}, [], [*stores], sources)
         if not sizes.holds(build.apply("lt", count, LIMIT)):
             raise Unsupported("it would need too many blocks")
-        points = build.product(axis.extent for axis in nest.axes)
+        # A thread counts one stride past the end of its walk.
+        points = build.mul(build.product(axis.extent for axis in nest.axes), 2)
         narrow = fits_32_bits(kernel, sizes) and sizes.holds(build.apply("lt", points, LIMIT))
         frame = Frame(_UNNAMED, sources, narrow, build.opaque(pieces), partial)
         source = emit_cuda(work, schedule, frame, sizes)

@@ -14,7 +14,7 @@ import torch
 
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
-from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.ir.program import Definition, Program
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
 
@@ -166,11 +166,11 @@ class WindowStorage:
         return self.sizes(body.args[0]) <= FEW_TAPS and all(map(cheap, uses))
 
 
-def lay_out_temporaries(definitions: Sequence[Definition], sizes: Sizes) -> None:
+def lay_out_temporaries(program: Program, sizes: Sizes) -> None:
     """Around windows, a tensor lies in memory as its operand does, so channels stay innermost."""
-    if not has_window((definition.body for definition in definitions), sizes):
+    if not has_window((definition.body for definition in program.definitions), sizes):
         return
-    for definition in (d for d in definitions if d.tensor not in sizes.strides):
+    for definition in (d for d in program.definitions if d.tensor not in program.outputs):
         axes, shape = definition.axes, definition.tensor.shape
         moving = {axis for axis in axes if axis.extent is not build.ONE}
         alike = (e for e in definition.loads if len(e.args) == len(axes) and e.axes >= moving)
