@@ -21,6 +21,7 @@ THREADS = 128
 MOST_WORK = 3600  # instructions in one step of a walk
 CACHED_WORK = 2048  # and how many the nearest instruction cache is taken to hold
 REGISTERS = (40, 48, 64, 80, 96, 128, 168, 255)  # each is the most for some number of warps
+CHAIN = 512  # a float32 total has chains no longer than this, or as many chains
 IN_FLIGHT = 48 * 1024  # bytes that a processor must be waiting for, to use its share of memory
 
 
@@ -230,7 +231,14 @@ class WindowSpace:
             return (blocks + tail) * (-(-steps // pieces) * work + setup)
 
         most = min(steps, max(16 * self.device.processors * schedule.residents // tiles, 1))
-        return min(range(1, most + 1), key=cost)
+        return min(range(min(self._least_pieces(schedule), most), most + 1), key=cost)
+
+    def _least_pieces(self, schedule: Sliding) -> int:
+        """Where float32's last bits count, no thread adds up too long a chain of terms."""
+        if not self.held or all(stream.itemsize < 4 for stream in self.streams):
+            return 1
+        chains = min(-(-self.sizes.count(self.nest.walked) // CHAIN), CHAIN)
+        return -(-chains // (schedule.threads // schedule.lanes))
 
 
 def _schedule(estimate: _Estimate, runs: tuple[int, ...], lanes: int) -> Sliding:

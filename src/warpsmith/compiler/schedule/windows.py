@@ -194,8 +194,8 @@ def sizes_to_fix(values: Sequence[Expr], sizes: Sizes) -> list[Expr]:
     for load in find(windows, "load"):
         found = {dim: own for dim, at in enumerate(load.args) if (own := [*slides(at, sizes)])}
         taps = [slide.tap for own in found.values() for slide in own]
-        near = [e for dim in found for e in postorder([load.args[dim]], lambda e: bool(e.axes))]
-        numbers = [arg for e in near if e.op != "axis" for arg in e.args if arg.on_host]
+        near = postorder((load.args[dim] for dim in found), lambda e: bool(e.axes - {e}))
+        numbers = [expr for expr in near if expr.on_host]  # steps and offsets, but no extents
         numbers += [axis.extent for tap in taps for axis in tap.axes]
         # Where much of a wide window hangs over a short row, known ends save work.
         wide = math.prod(span(tap, sizes) for tap in taps) > FEW_TAPS
