@@ -83,5 +83,11 @@ class ConvNeXt(nn.Module):
         return images.to(device), labels.to(device)
 
 
+def backward_kernels(regions):
+    """Those that exist, which they do only once a backward pass has run them."""
+    derived = (passes for region in regions for passes in region.trainable.passes.values())
+    return {k for passes in derived for part in passes.backward.programs() for k in part.kernels()}
+
+
 def gradients_of(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}

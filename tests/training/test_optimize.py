@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import warpsmith
 from warpsmith.cli import app
-from warpsmith.compiler.backend import Backend
+from warpsmith.compiler.backend import Backend, Region
 
 
 class Net(nn.Module):
@@ -45,6 +45,7 @@ def test_the_search_times_both_passes_and_leaves_no_trace(device):
     model.project.weight.register_hook(lambda gradient: passes.append(1))
     report = optimized(model, x, plans=["eager", "warpsmith"]).report
     assert report.training and "in training" in str(report) and not report.notes
+    assert all(region.verified for region in report.plan("warpsmith").regions)
     assert all(plan.verified and plan.ms and plan.peak_bytes for plan in report.plans)
     assert len(passes) > 14  # two plans, seven rounds
     assert_same(model, twin, 0)
@@ -62,8 +63,10 @@ def test_the_result_is_a_normal_module_in_a_training_loop(tmp_path):
     def both(runner, x):
         target = torch.randn_like(x)
         with warnings.catch_warnings(action="error", category=UserWarning):
-            for each in (runner, twin):
-                F.mse_loss(each(x), target).backward()
+            result, regions = region_calls(lambda: runner(x))
+        for each in (result, twin(x)):
+            F.mse_loss(each, target).backward()
+        assert regions
         assert_same(fast, twin)
 
     for step, runner in enumerate([fast, fast, loaded, fast]):
@@ -127,6 +130,30 @@ def test_a_plan_with_wrong_gradients_is_rejected(monkeypatch):
     sabotage(monkeypatch, steeper(1.01))
     report = optimized(Net(), batch(), plans=["eager", "warpsmith"]).report
     assert report.chosen == "eager" and "the gradient of" in report.plan("warpsmith").reason
+
+
+@pytest.mark.parametrize(
+    "plan", ["warpsmith", pytest.param("warpsmith+inductor", marks=pytest.mark.slow)]
+)
+def test_a_region_is_verified_with_the_gradients_that_it_computes(plan, monkeypatch):
+    def attend(q, k, bias):
+        return (q @ k.mT / 4 + bias).softmax(-1) @ k
+
+    q, k = (torch.randn(2, 600, 16, requires_grad=True) for _ in "qk")
+    asked, call = set(), Region.__call__
+
+    def faulty(region, *args):
+        """Right on the example, as a dropped cap is on small scores."""
+        if torch.is_grad_enabled():
+            asked.add(sum(getattr(x, "requires_grad", False) for x in args))
+        factor = 1.01 if args[0].std() > 4 else 1.0
+        return tuple(map(steeper(factor), call(region, *args)))
+
+    monkeypatch.setattr(Region, "__call__", faulty)
+    report = optimized(attend, q, k, torch.randn(600, 600), plans=["eager", plan]).report
+    reason = report.plan(plan).reason
+    assert reason.startswith("region ") and "the gradient of" in reason and "scale 8" in reason
+    assert asked == {2}
 
 
 class Dropping(nn.Module):

@@ -187,7 +187,10 @@ class Widened(TorchFunctionMode):
     ) -> torch.Tensor:
         self.casts.add(target)
         if target in self.kept:
-            return result.to(target).to(result.dtype)
+            # It rounds the value. That eager also rounds the gradient is eager's own error.
+            rounded = result.clone()
+            rounded.detach().copy_(result.detach().to(target))
+            return rounded
         # Where eager's cast made a copy, the program may go on to write to it.
         copied = given.dtype != target if given is not source else self.working != {target}
         return result.clone() if copied and result is source else result

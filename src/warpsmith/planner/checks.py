@@ -108,17 +108,33 @@ class Checks:
         return alone and len(calls) == 1 and not narrow and not self._full_regions
 
     def region(self, region: Region, args: tuple[Any, ...]) -> Verdict:
-        if self._full_regions:
-            return self._region(region, args, None)
-        # The check of the whole covers the real values; a cap only shows on large ones.
-        with contextlib.suppress(InputError):  # the operations accept only some values
-            return self._region(region, Draws(args).draw(max(SCALES), 0), 0)
-        return self._region(region, args, 0)
-
-    def _region(self, region: Region, args: trees.Arguments, draws: int | None) -> Verdict:
-        wanted = gradients.float_inputs(args) if self._example.training else None
-        verifier = Verifier(region.reference, args, differentiated=wanted, draws=draws)
-        verdict = verifier.check(region, last=True)
-        # Masks and positions are regions too.
+        """In training, once for each set of inputs whose gradients it has been asked for."""
+        plain = trees.replaced(args, torch.Tensor.detach)
+        for wanted in _derived(region) if self._example.training else [None]:
+            if not (verdict := self._region(region, plain, wanted)):
+                break
         notes = tuple(note for note in verdict.notes if note != NO_GRADIENT)
         return dataclasses.replace(verdict, notes=notes)
+
+    def _region(self, region: Region, args: trees.Arguments, wanted: list[str] | None) -> Verdict:
+        def check(inputs: trees.Arguments, draws: int | None) -> Verdict:
+            verifier = Verifier(region.reference, inputs, differentiated=wanted, draws=draws)
+            return verifier.check(region, last=True)
+
+        if self._full_regions:
+            return check(args, None)
+        # The check of the whole covers the real values; a cap only shows on large ones.
+        with contextlib.suppress(InputError):  # the operations accept only some values
+            return check(Draws(args).draw(max(SCALES), 0), 0)
+        return check(args, 0)
+
+
+def _derived(region: Region) -> list[list[str] | None]:
+    """Each choice of gradients has kernels of its own. None stands for the forward pass alone.
+
+    The arguments do not tell: under Inductor a region is called below autograd.
+    """
+    keys: Any = region.trainable.passes
+    choices = dict.fromkeys(tuple(p[0] for p in key if isinstance(p, tuple)) for key in keys)
+    found: list[list[str] | None] = [[f"input[{n}]" for n in choice] for choice in choices]
+    return [*found, None] if not found or region.compiled.kernels() else found
