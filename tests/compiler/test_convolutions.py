@@ -321,3 +321,48 @@ def test_other_math_with_windows(text, device):
         torch.testing.assert_close(slide(**given), slide.reference(**given), rtol=1e-4, atol=1e-4)
     assert slide.kernels()[0].emitter == "cuda"
     assert not [kernel.fallback for kernel in slide.kernels() if kernel.fallback]
+
+
+def trained(function, inputs, dtype=None):
+    """The result, and the gradients under a seed that is the same for every caller."""
+    with torch.enable_grad():
+        leaves = [copied(x, dtype=dtype).requires_grad_() for x in inputs]
+        result = function(*leaves)
+        seed = torch.arange(result.numel(), device=result.device).sin().to(BF16).to(result.dtype)
+        seed = torch.empty_like(result).copy_(seed.view(result.shape))
+        return [result, *torch.autograd.grad(result, leaves, seed)]
+
+
+def check_training(fast, function, inputs):
+    truth = trained(function, inputs, torch.float64)
+    assert_agree(trained(fast, inputs), trained(function, inputs), truth, inputs[0].dtype)
+
+
+def test_derived_gradients_share_one_kernel_at_any_size(device):
+    def mix(x, w, b):
+        return F.silu(F.conv1d(x, w, b, padding=3, groups=3)[..., : x.shape[-1]])
+
+    fast, backend = compiled(mix, "cuda", dynamic=True)
+    for shape in ((2, 3, 144), (6, 3, 288)):
+        with forced((), (8,), 1):
+            check_training(fast, mix, Layer(shape, 4, 3, BF16, bias=True).inputs(device)[:-1])
+    assert [kernel.emitter for kernel in kernels_of(backend)].count("cuda") == 2
+
+
+@slow
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [((7, 7), {"padding": 3}), ((3, 3), {"stride": 2, "padding": 1}), ((5, 1), {"dilation": 2})],
+)
+def test_derived_gradients_in_two_dimensions(width, options, channels_last, device):
+    def block(x, w, b):
+        return F.gelu(F.conv2d(x, w, b, groups=4, **options))
+
+    x = torch.randn(4, 4, 18, 16, device=device)
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    fast, backend = compiled(block, "cuda")
+    weights = [torch.randn(shape, device=device) * 0.3 for shape in ((4, 1, *width), (4,))]
+    check_training(fast, block, [x, *weights])
+    kernels = kernels_of(backend)
+    assert not [k for k in kernels if k.fallback or k.name.startswith("ws_reduce")]

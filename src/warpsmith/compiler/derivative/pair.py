@@ -200,7 +200,9 @@ class _Derivation:
 
     def _orders(self, outputs: Sequence[Tensor]) -> tuple[Order, ...]:
         given = dict(zip(self.outputs, self.program.orders, strict=False))
-        return tuple(given.get(tensor, ()) for tensor in outputs)
+        # What is saved beside an output of its shape is written by the same kernel.
+        alike = {tensor.shape: order for tensor, order in given.items()}
+        return tuple(given.get(tensor, alike.get(tensor.shape, ())) for tensor in outputs)
 
     def ahead(self) -> Pair:
         """A scalar's gradients are formed in the forward pass, and backward only scales them.

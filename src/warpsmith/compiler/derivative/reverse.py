@@ -16,6 +16,7 @@ from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.windows import has_window
 
 
 def active_tensors(definitions: Sequence[Definition], wanted: Collection[Tensor]) -> set[Tensor]:
@@ -50,6 +51,7 @@ class Reverse:
         self.places: list[Tensor] = []
         self.ties: dict[Tensor, tuple[Expr, Expr]] = {}
         self.source = ""
+        self.slides = has_window((definition.body for definition in definitions), sizes)
 
     def run(self, seeds: Mapping[Tensor, Tensor], wanted: Sequence[Tensor]) -> list[Tensor]:
         """The gradients of `wanted`, given `seeds`, those of the outputs."""
@@ -189,12 +191,16 @@ class Reverse:
     def _flattened(
         self, part: Part, axes: list[Expr], dtype: torch.dtype
     ) -> tuple[Part, list[Expr]]:
-        """A plain product sums over all its axes at once, as a weight's over batch and length."""
+        """A plain product sums over all its axes at once, as a weight's over batch and length.
+
+        So do the sums around a window, whose schedules take them apart in their own way.
+        """
         of_matrix = any(x.value in self.matrices for x in find(part.exprs(), "load"))
-        if len(axes) < 2 or of_matrix or part.masks:
+        if len(axes) < 2 or of_matrix:
             return part, axes
-        product = factor(part.value(dtype), axes[-1])
-        if product is None or not set(axes) <= product.left.axes & product.right.axes:
+        product = None if part.masks else factor(part.value(dtype), axes[-1])
+        plain = product is not None and set(axes) <= product.left.axes & product.right.axes
+        if not (plain or self.slides):
             return part, axes
         flat = build.axis("flat", build.product(axis.extent for axis in axes))
         table = dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))

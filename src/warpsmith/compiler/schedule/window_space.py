@@ -222,7 +222,9 @@ class WindowSpace:
         steps = -(-self._counts(runs, self.nest.walked) // (schedule.threads // schedule.lanes))
         work = self._estimate(runs, schedule.lanes).work
         channels = math.prod(runs[axis] for axis in self.nest.kept)
-        setup = 60 + channels * (3 * self.taps + 16 * self.held)
+        # A block's totals are written and read again.
+        passed = 8 * self.held * schedule.lanes / schedule.threads / self.device.bandwidth
+        setup = 60 + channels * (3 * self.taps + 16 * self.held + passed * self.device.vector_ops)
 
         def cost(pieces: int) -> float:
             blocks = max(-(-tiles * pieces // self.device.processors), schedule.residents)
