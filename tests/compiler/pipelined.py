@@ -8,6 +8,7 @@ from unittest import mock
 import operand_programs as operands
 import torch
 import torch.nn.functional as F
+from torch.utils import _pytree as pytree
 
 import warpsmith
 from warpsmith.compiler import generate, planning
@@ -40,7 +41,7 @@ def with_pipeline(**changes):
     return choose
 
 
-def piped(function, inputs, choose=lambda found: found[0], dynamic=False):
+def piped(function, inputs, choose=lambda found: found[0], dynamic=False, training=False):
     """The function compiled under one of the Hopper emitter's schedules, and its kernels."""
     original = generate.Generator.candidates
 
@@ -53,17 +54,23 @@ def piped(function, inputs, choose=lambda found: found[0], dynamic=False):
     # Regions with equal options share their plans; the label keeps the schedules apart.
     options = Options(rest="aten", emitter="hopper", choices={"label": next(LABELS)})
     backend = Backend(options)
-    fast = torch.no_grad()(torch.compile(function, backend=backend, dynamic=dynamic))
+    fast = torch.compile(function, backend=backend, dynamic=dynamic)
 
-    def run(*args):
+    def run(*args, then=lambda results: results):
         with (
+            torch.set_grad_enabled(training and torch.is_grad_enabled()),
             mock.patch.object(generate.Generator, "candidates", candidates),
             mock.patch.dict(planning.CATALOGUE, h100=FEW),
             mock.patch.object(summaries, "PARTS", 4),
         ):
-            return fast(*args)
+            return then(fast(*args))
 
-    run(*inputs)
+    def backward(results):
+        results = [y for y in pytree.tree_leaves(results) if y.requires_grad]
+        if results:
+            torch.autograd.backward(results, [torch.ones_like(y) for y in results])
+
+    run(*(x.detach().requires_grad_(training and x.is_floating_point()) for x in inputs), then=backward)
     kernels = [kernel for region in backend.regions for kernel in region.kernels()]
     reasons = [kernel.fallback for kernel in kernels if kernel.fallback]
     assert not reasons, reasons

@@ -24,6 +24,7 @@ from warpsmith.compiler.schedule.window_nest import join_windows
 from warpsmith.compiler.schedule.windows import lay_out_temporaries
 from warpsmith.compiler.search import Search
 from warpsmith.compiler.steps import Bound, Step
+from warpsmith.compiler.vendor import vendor_step
 from warpsmith.measure.devices import CATALOGUE, Device
 
 REACH = 4  # a plan serves sizes up to this many times larger or smaller than its example's
@@ -127,7 +128,8 @@ def _schedule(
         plan.fused = join_windows(plan.fused, plan.sizes)
     search = Search(generator, options, known)
     for fused in plan.fused:
-        steps = _steps(fused, emitter, search)
+        plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)
+        steps = [plain] if plain else _steps(fused, emitter, search)
         plan.steps += steps
         if known is not None and tensors and fused is not plan.fused[-1]:
             stored = fused.written()

@@ -74,13 +74,14 @@ def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> P
     """With `once`, the products are stored too, since their statistics are still to be found."""
     sheet = Sheet(program.definitions, iter(range(10**6, 10**7)))
     deep = [tensor for tensor in deep if tensor in sheet]
-    _store_operands(sheet, deep, once)
     large = [tensor for tensor in deep if is_large(tensor, sizes)]
+    matrices = _following(sheet, large)
+    _store_operands(sheet, deep, once)
     reason = Unsupported("its matrices are small")
     for seed in large[:1]:
         for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
             try:
-                return _Cut(program, sheet.copy(), large, seed.shape[dim], dim, sizes).chunks()
+                return _Cut(program, sheet.copy(), large, matrices, dim, sizes).chunks()
             except Unsupported as why:
                 reason = why
     if once:
@@ -120,12 +121,12 @@ class _Cut:
         program: Program,
         sheet: Sheet,
         seeds: Sequence[Tensor],
-        length: Expr,
+        matrices: set[Tensor],
         dim: int,
         sizes: Sizes,
     ) -> None:
-        self.program, self.sheet, self.length, self.sizes = program, sheet, length, sizes
-        self.matrices = _following(sheet, seeds)
+        self.program, self.sheet, self.matrices, self.sizes = program, sheet, matrices, sizes
+        self.length = length = seeds[0].shape[dim]
         self._inline_unstored()
         self.dims = {seeds[0]: dim}  # of the tensors that are made chunk by chunk
         self.dims |= {t: t.shape.index(length) for t in seeds[1:] if length in t.shape}
@@ -135,7 +136,6 @@ class _Cut:
             self._place(definition)
         self.positions = sheet.define([rows := build.axis("at", length)], rows, "").value
         self.slices: dict[Tensor, Slice] = {}
-        self.parts: dict[Tensor, Tensor] = {}
 
     def _inline_unstored(self) -> None:
         """Other matrices, such as a label's one-hot row, and turned views, exist in no chunk."""
@@ -208,7 +208,8 @@ class _Cut:
 
     def _each(self) -> tuple[Sheet, list[Total]]:
         each, totals = Sheet((), self.sheet.names), []
-        for tensor, axis in self.axes.items():
+        # The totals come last, so that a row's statistics are found in the pass that uses them.
+        for tensor, axis in sorted(self.axes.items(), key=lambda item: item[0] in self.late):
             old = self.sheet[tensor]
             rows = build.axis(axis.value if tensor in self.dims else "row", ROWS)
             if tensor in self.dims:

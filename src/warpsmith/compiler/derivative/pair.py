@@ -58,6 +58,15 @@ def differentiate(program: Program, wanted: Mapping[int, Order], sizes: Sizes) -
     return found.apart()
 
 
+def _by_depth(definitions: Sequence[Definition]) -> tuple[Definition, ...]:
+    """Sums of one matrix can share a kernel only if nothing between them needs the first."""
+    depths: dict[Tensor, int] = {}
+    for d in definitions:
+        deepest = max((depths.get(load.value, 0) for load in d.loads), default=0)
+        depths[d.tensor] = deepest + (d.body.op == "reduce")
+    return tuple(sorted(definitions, key=lambda d: depths[d.tensor]))
+
+
 class _Derivation:
     def __init__(self, program: Program, wanted: Mapping[int, Order], sizes: Sizes) -> None:
         self.program, self.wanted, self.sizes = program, wanted, sizes
@@ -182,7 +191,8 @@ class _Derivation:
         forward = dataclasses.replace(
             self._program(plain, inputs, outputs), orders=self._orders(outputs), exact=exact
         )
-        backward = dataclasses.replace(self._program(sheet, given, results), orders=orders)
+        backward = dataclasses.replace(self._program(sheet, given, results), orders=orders, exact=exact)
+        backward = dataclasses.replace(backward, definitions=_by_depth(backward.definitions))
         deep = [wider.get(tensor, tensor) for tensor in self.deep]
         return Pair(
             forward,

@@ -67,7 +67,7 @@ class Reverse:
             tensor, self.source = definition.tensor, definition.source
             if tensor not in self.active or not self.arriving[tensor]:
                 continue
-            gradient = self._gathered(tensor, indices_of(definition.axes))
+            gradient = self._gathered(definition)
             spared = {t for t, found in shortcuts.items() if tensor in found.bypassed}
             self._through(definition, gradient, spared)
             for found in (found for found in shortcuts.values() if tensor in found.sums):
@@ -87,13 +87,20 @@ class Reverse:
         self.matrices |= {load.value} if matrix else set()
         return load
 
-    def _gathered(self, tensor: Tensor, at: Sequence[Expr]) -> Part:
-        """A tensor's whole gradient. A matrix passes its scale on, to something smaller."""
-        total = self._total(tensor)
-        if tensor not in self.matrices or tensor.dtype == torch.float16:  # its range is short
-            return times(build.load(self._define(tensor, total), at))
-        bare = Part(total.factors, total.masks)
-        return times(build.load(self._define(tensor, bare), at), *total.scales)
+    def _gathered(self, definition: Definition) -> Part:
+        """A tensor's whole gradient.
+
+        A matrix passes its scale on, to something smaller, unless its range is as short as
+        float16's. It passes its masks on as far as a product, whose skipped tiles are then zeros.
+        """
+        tensor, at = definition.tensor, indices_of(definition.axes)
+        total, later = self._total(tensor), Part()
+        if tensor in self.matrices and tensor.dtype != torch.float16:
+            total, later = Part(total.factors, total.masks), Part(scales=total.scales)
+        if tensor in self.matrices and definition.body.op != "reduce":
+            masks = build.substitute_all(total.masks, dict(zip(_axes_of(tensor), at, strict=True)))
+            total, later = Part(total.factors, (), total.scales), later * only(*masks)
+        return times(build.load(self._define(tensor, total), at)) * later
 
     def _through(self, definition: Definition, gradient: Part, spared: Container[Tensor]) -> None:
         body = definition.body
@@ -228,7 +235,11 @@ class Reverse:
         if not inside.exprs():
             return outside * times(build.cast(axis.extent, dtype))
         term = _as_product(inside, axis, dtype)
+        # A matrix's own axes go first, as a kernel that walks it has them.
+        swept = {a for x in find([term], "load") if x.value in self.matrices for a in x.axes}
         kept = [other for other in others if other in term.axes]
+        if swept and tensor not in self.matrices:
+            kept.sort(key=lambda other: other not in swept)
         # A product's result is rounded as eager's is, unless more is to be done to it in the sum.
         narrow = rounding == tensor.dtype and not outside.factors and factor(term, axis) is not None
         narrow = narrow and not (tensor.dtype == torch.float16 and outside.scales)
@@ -237,8 +248,6 @@ class Reverse:
             tensor.shape
         )
         load = self._new(kept, total, tensor.dtype if narrow else dtype, matrix)
-        if narrow and len(kept) > len(set(kept) & set(_axes_of(tensor))):
-            self.sheet.change(load.value, role="stored")  # a fold inside a loop could skip nothing
         return outside * times(load)
 
 

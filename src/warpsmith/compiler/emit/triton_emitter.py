@@ -95,8 +95,8 @@ class TritonEmitter(Emitter):
         for axis in reversed(grid):
             count = self._count(axis)
             place = "block" if axis is grid[0] else f"(block % {count})"
-            if self.kernel.skips and axis in tiled:
-                # Under most masks later rows see more tiles, so they should start first.
+            if self.kernel.skips and not self.kernel.rows_lighten and axis in tiled:
+                # The rows that see the most tiles should start first.
                 place = f"({count} - 1 - {place})"
             self._open(axis, place, self.kernel.tiles[axis].padded)
             if axis is not grid[0]:

@@ -41,7 +41,7 @@ class Program:
     outputs: tuple[Tensor, ...]
     # For each output, its dimensions from outermost in memory to innermost. Empty: row-major.
     orders: tuple[tuple[int, ...], ...] = ()
-    exact: bool = False  # another program redoes the terms of its sums, and must get the same
+    exact: bool = False  # it and another program compute the same terms, and must agree
 
     def sizes(self) -> list[str]:
         """The names of its run-time integers, in order of appearance."""

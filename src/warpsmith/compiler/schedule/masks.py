@@ -20,6 +20,7 @@ from warpsmith.compiler.algebra.ranges import Range, unchanged
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.operands import pages_of
+from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.spans import Span, solve
 from warpsmith.compiler.schedule.summaries import Summaries
 from warpsmith.compiler.schedule.witnesses import witness
@@ -34,6 +35,7 @@ class Skipping:
     proof: Expr  # true where the elements outside the span change nothing
     from_data: bool
     watched: list[Expr]  # the proof needs these states to end up finite in every block
+    rows_lighten: bool
 
 
 @dataclass
@@ -77,7 +79,23 @@ def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skip
 
     proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
-    return Skipping(span, unmasked, build.every(proofs), from_data, watched)
+    lighten = _rows_lighten(span, masks[0].visible, fold.axis, summaries.sizes)
+    return Skipping(span, unmasked, build.every(proofs), from_data, watched, lighten)
+
+
+def _rows_lighten(span: Span, visible: Expr, axis: Expr, sizes: Sizes) -> bool:
+    """Whether the last row sees less than the first. A stored mask is taken to be causal."""
+    width = build.sub(
+        build.apply("minimum", span.high, axis.extent), build.apply("maximum", span.low, 0)
+    )
+    if width.reads:
+        loads = (load for load in find([visible], "load") if len(load.args) > 1)
+        return any(axis in load.args[-2].axes for load in loads)
+    first, last = (
+        sizes(build.substitute(width, {row: place(row) for row in width.axes}))
+        for place in (lambda row: build.ZERO, lambda row: build.sub(row.extent, 1))
+    )
+    return last < first
 
 
 def reads_pages(fold: Fold) -> bool:

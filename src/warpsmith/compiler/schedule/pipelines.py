@@ -11,7 +11,7 @@ from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.operands import page_steps
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import SPLITS, Lowerer, Pipeline, Schedule, gpu_blocks
-from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_of, walk
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import Device
 
@@ -32,6 +32,12 @@ _NARROW_FOLDS: Table = (
 _WIDE_FOLDS: Table = (
     (128, 2, Pipeline(2)), (128, 2, _FREE(2)), (64, 2, Pipeline(2)), (64, 2, _FREE(2)),
     (128, 1, Pipeline(2, overlap=False)), (64, 2, _PLAIN(2)), (32, 2, _PLAIN(2)),
+)  # fmt: skip
+# Two products make a tile, as in a gradient. The operands serve again in those that follow.
+_BOTH = functools.partial(_PLAIN, vectors=True)
+_DOUBLE_FOLDS: Table = (
+    (128, 2, _BOTH(2)), (64, 3, _BOTH(3)), (64, 3, _BOTH(2)), (64, 3, _BOTH(2, alternate=True)),
+    (64, 2, _FREE(2)), (64, 2, _BOTH(2)), (32, 3, _BOTH(2)), (32, 2, _BOTH(1)),
 )  # fmt: skip
 _SINGLE_FOLDS: Table = (
     (128, 4, _PLAIN(3)), (256, 2, Pipeline(2, overlap=False)), (128, 2, _PLAIN(2)),
@@ -111,6 +117,8 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
         table = _DEEP_PRODUCTS
     elif "fold" not in knobs:
         table = _SINGLE_FOLDS
+    elif _products_of_a_tile(kernel) > 1:
+        table = _DOUBLE_FOLDS
     else:
         table = _NARROW_FOLDS if 0 < widest <= 64 else _WIDE_FOLDS
     depth = 128 // min((dot.value[1].itemsize for dot in dots if dot.value[1]), default=2)
@@ -119,6 +127,12 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
         pipeline = dataclasses.replace(pipeline, groups=min(pipeline.groups, most))
         cols = 256 if "fold" in knobs and width > 32 else width
         yield Schedule(GROUP_ROWS, cols, width, depth, 4, stages, True, shape, pipeline)
+
+
+def _products_of_a_tile(kernel: Kernel) -> int:
+    loop = next(s for s in walk(kernel.body) if isinstance(s, Loop) and s.body)
+    dots = find([e for statement in walk(loop.body) for e in exprs_of(statement)], "dot")
+    return sum(loop.axis in dot.axes for dot in dots) * any(loop.axis is d.args[0] for d in dots)
 
 
 def _with_splits(
@@ -131,7 +145,8 @@ def _with_splits(
     blocks[rows] = GROUP_ROWS * option.pipeline.groups
     counts = {axis: math.ceil(sizes(axis) / blocks.get(axis, 1)) for axis in kernel.tiles}
     items = math.prod(counts[axis] for axis in kernel.grid)
-    tiles = max((n for a, n in counts.items() if kernel.tiles[a].knob == "fold"), default=1)
+    loops = [a for a, t in kernel.tiles.items() if t.place == "loop" and t.knob in ("fold", "one")]
+    tiles = max((counts[axis] for axis in loops), default=1)
     if (
         items >= 4 * device.processors
         or tiles < 8

@@ -31,6 +31,7 @@ class Pipeline:
     alternate: bool = True  # the warpgroups take turns at the tensor cores
     keep: bool = False  # tiles that the next pass of a loop reads again stay in shared memory
     gather: bool = False  # pages are copied side by side first, and not fetched one by one
+    vectors: bool = False  # a value for each column comes with its tile, and not from memory
     residents: int = 1  # blocks on each processor, which share its registers and memory
 
 

@@ -112,6 +112,7 @@ class Kernel:
     derivations: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     skips: bool = False  # it leaves out masked tiles
+    rows_lighten: bool = False  # and more of them in later rows; under most masks it is fewer
     summarises: bool = False  # it needs a summary of a mask for that
     watched: list[Expr] = field(default_factory=list)  # its proofs take these states to be finite
     bands: Bands | None = None  # it stores partial results for each block of rows

@@ -65,6 +65,12 @@ class Tiling(abc.ABC):
         outermost = [r for r in self._reductions() if r.axes <= axes]
         # Beside reductions for each row, a plain one for all rows is cheap to repeat.
         costly = [r for r in outermost if r.axes or nests(r)] or outermost
+        if all(r.axes == axes and as_product(r) for r in costly):
+            # A product of products has no statistics, but its inner ones are as dear to repeat.
+            inner = [n for r in costly for n in nests(r) if as_product(n)]
+            shared = frozenset().union(*(n.axes for n in inner))
+            if inner and self.sizes.count(axes - shared) <= TILE:
+                return [axis for axis in self.fused.axes if axis not in shared]
         kept = max((r.axes for r in costly if r.axes < axes), key=self.sizes.count, default=axes)
         return [axis for axis in self.fused.axes if axis not in kept]
 

@@ -5,6 +5,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from warpsmith.compiler.emit.index_width import LIMIT
 from warpsmith.compiler.emit.source import Window, window
 from warpsmith.compiler.ir import build
@@ -31,7 +33,7 @@ class Pages:
 
 @dataclass(frozen=True)
 class Box:
-    """A window whose last two axes are a tile's `dims`, in the order in which memory has them."""
+    """A window whose last axes are a tile's `dims`, in the order in which memory has them."""
 
     window: Window
     shape: tuple[int, ...]  # of one copy
@@ -69,6 +71,15 @@ def box_of(
     return (
         Box(found, shape, found.axes[-2:], shape[-2:]) if _can_copy(found, shape, sizes) else None
     )
+
+
+def vector_box(load: Expr, axis: Expr, blocks: Mapping[Expr, int], sizes: Sizes) -> Box | None:
+    """A load that has one tiled axis."""
+    found = _in_order(load, (axis,), sizes)
+    if found is None or load.value.dtype != torch.float32 or blocks[axis] < 32:
+        return None
+    shape = tuple(blocks[a] if a is axis else 1 for a in found.axes)
+    return Box(found, shape, (axis,), shape[-1:]) if _can_copy(found, shape, sizes, 1) else None
 
 
 def paged_box(
@@ -109,13 +120,13 @@ def _in_order(access: Expr, dims: tuple[Expr, ...], sizes: Sizes) -> Window | No
     return None if found is None else found.in_copy_order(dims)
 
 
-def _can_copy(box: Window, shape: tuple[int, ...], sizes: Sizes) -> bool:
+def _can_copy(box: Window, shape: tuple[int, ...], sizes: Sizes, rank: int = 2) -> bool:
     itemsize = box.tensor.dtype.itemsize
     if itemsize > 4 or box.tensor in sizes.unaligned or box.strides[-1] is not build.ONE:
         return False
     if len(shape) > MOST_AXES or max(shape) > LONGEST_SIDE:
         return False
-    if shape[-2] < 8 or shape[-1] * itemsize < 32:  # the smallest swizzled tile
+    if (rank == 2 and shape[-2] < 8) or shape[-1] * itemsize < 32:  # the smallest swizzled tile
         return False
     needs = box.alignments()
     needs += [build.in_range(build.sub(axis.extent, 1), build.const(LIMIT)) for axis in box.axes]

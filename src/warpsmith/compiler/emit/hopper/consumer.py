@@ -101,8 +101,10 @@ class Consumer(Partition):
             self.line(f"{name}_slot, {name}_turn = acquire({name}, {name}_turn)")
 
     def _release(self, rings: Sequence[Ring]) -> None:
-        for name in (ring.name for ring in rings):
-            self.line(f"release({name}, {name}_slot)")
+        for ring in rings:
+            if ring.wave is not None and any(feed.op == "load" for feed in ring.buffers):
+                self.line("hopper.fence_async_shared()")
+            self.line(f"release({ring.name}, {ring.name}_slot)")
 
     def _tile(self, feed: Expr, dims: Sequence[Expr]) -> str:
         """A feed's tile in shared memory, with its axes in this order."""
@@ -142,6 +144,8 @@ class Consumer(Partition):
         if ring is None:
             return super().load(expr)
         dims, name = self.kernel.dims(expr.axes), f"t{self.temporaries + 1}_raw"
+        if len(dims) == 1:
+            return self.fresh(f"{self._tile(expr, dims)}.load(COLUMN)", dims)
         self._acquire([ring])
         self.line(f"{name} = {self._tile(expr, dims)}.load(TILE)")
         self.line("hopper.fence_async_shared()")  # or the next copy can overtake the reading
@@ -215,7 +219,7 @@ class Consumer(Partition):
         """Vectors are asked for while a product runs, which hides their latency."""
         for expr in self._pending(exprs):
             vector = expr.op == "load" and len(self.kernel.dims(expr.axes)) < 2
-            if vector and not find([expr], "dot", "var"):
+            if vector and expr not in self.memory.rings and not find([expr], "dot", "var"):
                 self.value(expr)
 
     def _prepare(self, dots: Sequence[Expr]) -> None:
@@ -236,7 +240,7 @@ class Consumer(Partition):
             if (parts := accumulation(value)) and sum(parts[1] in e.args for e in pending) == 1
         }
         dots = [expr for expr in pending if expr.op == "dot"]
-        waves = {*map(wave, dots), *(ring.wave for ring in (*opening, *closing))}
+        waves = {*map(wave, dots), *(r.wave for r in opening), *(r.last_wave for r in closing)}
         for number in sorted(waves):  # type: ignore[type-var]
             names = {dot: self._product_name() for dot in dots if wave(dot) == number}
             self._prepare([*names])
@@ -252,7 +256,7 @@ class Consumer(Partition):
             if names:
                 self._read_ahead(exprs)
                 self._wait(0, [*names.values()])
-            self._release([ring for ring in closing if ring.wave == number])
+            self._release([ring for ring in closing if ring.last_wave == number])
             for dot, name in names.items():
                 result = sums[dot][0] if dot in sums else dot
                 self.values[result] = self.fresh(f"as_tile({name})", self.kernel.dims(dot.axes))

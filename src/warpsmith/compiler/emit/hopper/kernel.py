@@ -63,16 +63,16 @@ def emit_hopper(design: Design, name: str) -> Source:
 
 def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str]]:
     memory = design.memory
-    buffers = [(b, ring.slots) for ring in memory.all_rings() for b in ring.buffers.values()]
+    buffers = [(b, ring.slots) for ring in memory.all_rings() for b in ring.distinct]
     for buffer, slots in (*buffers, *((buffer, 1) for buffer in memory.staged.values())):
-        height, width = buffer.box.tile
-        source = printer.described(buffer.box)
-        yield buffer.name, f"new_tiles({source}.dtype, {slots * buffer.each}, {height}, {width})"
+        source, tile = printer.described(buffer.box), ", ".join(map(str, buffer.box.tile))
+        new = "new_tiles" if len(buffer.box.tile) == 2 else "new_vectors"
+        yield buffer.name, f"{new}({source}.dtype, {slots * buffer.each}, {tile})"
     for held, name in memory.parked.items():
         height, width = memory.tile_of(held)
         yield name, f"new_tiles({type_name(held.value[0])}, {design.groups}, {height}, {width})"
     for ring in memory.all_rings():
-        writers = 1 + sum(b.box.parts for b in ring.buffers.values() if b.box.pages)
+        writers = 1 + sum(b.box.parts for b in ring.distinct if b.box.pages)
         yield ring.name, f"new_ring({ring.slots}, {writers}, {design.groups})"
     if design.skipping:
         yield "mail", f"new_mail({MAIL_SLOTS})"

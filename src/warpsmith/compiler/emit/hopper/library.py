@@ -50,6 +50,14 @@ def new_tiles(
 
 
 @gluon.jit
+def new_vectors(
+    DTYPE: gl.constexpr, COUNT: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([WIDTH], DTYPE)
+    return gl.allocate_shared_memory(DTYPE, [COUNT, WIDTH], layout)
+
+
+@gluon.jit
 def slot_of(ring: gl.tuple, turn: gl.tensor) -> gl.tuple:
     slots: gl.constexpr = ring[0].shape[0]
     phase = (turn >= slots).to(gl.int32)

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.emit.hopper.boxes import Box, box_of, paged_box
+from warpsmith.compiler.emit.hopper.boxes import Box, box_of, paged_box, vector_box
 from warpsmith.compiler.emit.hopper.shortcuts import shortcut
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, node, postorder
@@ -52,6 +52,11 @@ class Operands:
 
     def box(self, access: Expr) -> Box | None:
         return box_of(access, self.kernel.dims(access.axes), self.blocks, self.sizes)
+
+    def vector_box(self, load: Expr) -> Box | None:
+        dims = self.kernel.dims(load.axes)
+        looped = len(dims) == 1 and self.kernel.tiles[dims[0]].knob == "fold"
+        return vector_box(load, dims[0], self.blocks, self.sizes) if looped else None
 
     def operand_box(self, operand: Expr) -> Box | None:
         dims = self.kernel.dims(operand.axes)

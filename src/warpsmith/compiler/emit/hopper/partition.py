@@ -111,13 +111,14 @@ class Partition(TritonEmitter):
         return ["item", *(f"{axis.value}_place" for axis in self.design.grid), *orders]
 
     def _heaviest_first(self) -> None:
-        """Under most masks later rows see more tiles. They start first, a section at a time."""
+        """The rows that see the most tiles start first, a section at a time."""
         self.source.scalars["section"] = self.design.section()
         self.line(f"tall = {self._count(self.rows)}")
         self.line("first_block = (items - 1 - item) // (section * tall) * section")
         self.line("rank = items - 1 - item - first_block * tall")
         self.line("wide = tl.minimum(items // tall - first_block, section)")
-        self.line(f"{self.rows.value}_place = rank // wide")
+        place = "tall - 1 - rank // wide" if self.kernel.rows_lighten else "rank // wide"
+        self.line(f"{self.rows.value}_place = {place}")
         self.line("block = first_block + rank % wide")
 
     def _in_panels(self, cols: Expr) -> None:

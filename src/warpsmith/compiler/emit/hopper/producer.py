@@ -143,7 +143,7 @@ class Producer(Partition):
             self._copy(ring)
 
     def _copy(self, ring: Ring) -> None:
-        name, buffers = ring.name, ring.buffers.values()
+        name, buffers = ring.name, ring.distinct
         whole = sum(buffer.bytes for buffer in buffers if buffer.box.pages is None)
         self.line(f"slot, full, {name}_turn = reserve({name}, {name}_turn, {whole})")
         for buffer in buffers:

@@ -34,6 +34,7 @@ class Ring:
     """Feeds that are filled and freed together, once for each tile of `level`, or each item.
 
     A feed is a `shared` operand, or a load that goes on into registers, whose `wave` is None.
+    Operands are needed from `wave` to `last_wave`, and vectors that are read between may join them.
     """
 
     name: str
@@ -42,16 +43,22 @@ class Ring:
     buffers: dict[Expr, Buffer]
     slots: int = 1
     kept: bool = False  # it has a slot for every tile, filled again only when the tile is another
+    last_wave: int | None = None
+
+    @property
+    def distinct(self) -> list[Buffer]:
+        """An operand of two products has one buffer."""
+        return list(dict.fromkeys(self.buffers.values()))
 
     @property
     def bytes(self) -> int:
-        return sum(buffer.bytes for buffer in self.buffers.values())
+        return sum(buffer.bytes for buffer in self.distinct)
 
 
 class Memory:
     def __init__(self, units: Sequence[Unit], operands: Operands, pipeline: Pipeline) -> None:
         self.units, self.operands = units, operands
-        self.groups, self.keep = pipeline.groups, pipeline.keep
+        self.groups, self.keep, self.pipeline = pipeline.groups, pipeline.keep, pipeline
         self.written = operands.kernel.written()
         self.rings: dict[Expr, Ring] = {}
         self.staged: dict[Expr, Buffer] = {}
@@ -70,7 +77,7 @@ class Memory:
     def _feeds(self, units: Sequence[Unit]) -> Iterator[Expr]:
         for expr in postorder(exprs_in(units), lambda e: e.op != "shared"):
             read = expr.op == "load" and expr.value not in self.written
-            if expr.op == "shared" or (read and self.operands.box(expr)):
+            if expr.op == "shared" or expr in self.rings or (read and self.operands.box(expr)):
                 yield expr
 
     def _buffer(self, name: str, access: Expr) -> Buffer:
@@ -99,16 +106,35 @@ class Memory:
         together: dict[object, Ring] = {}
         for feed, places in users.items():
             operand = feed.op == "shared"
-            fresh = Ring(f"ring{len(self.all_rings())}", level, feed.value if operand else None, {})
+            twins = [other for other in users if other.op == "shared" and other.args == feed.args]
+            if self.pipeline.overlap or not operand or any(users[x] != places for x in twins):
+                twins = [feed]
+            waves = sorted(twin.value for twin in twins) if operand else [None]
+            fresh = Ring(f"ring{len(self.all_rings())}", level, waves[0], {}, last_wave=waves[-1])
             fresh.kept = self._is_kept(feed, around)
             joins = operand and not fresh.kept
-            ring = together.setdefault((feed.value, *places) if joins else feed, fresh)
+            ring = together.setdefault((waves[0], waves[-1], *places) if joins else twins[0], fresh)
             name = f"tiles{len(self.rings)}"
-            ring.buffers[feed] = self._buffer(name, feed.args[0] if operand else feed)
+            own = self._buffer(name, feed.args[0] if operand else feed)
+            ring.buffers[feed] = ring.buffers.get(twins[0], own)
             self.rings[feed] = ring
+        if self.pipeline.vectors and not self.pipeline.overlap and len(units) == 1 and not inner:
+            self._add_vectors(units, [ring for ring in together.values() if not ring.kept])
         for unit in units:
             if isinstance(unit, Sweep):
                 self._find_rings(unit.body, [*around, unit])
+
+    def _add_vectors(self, units: Sequence[Unit], rings: Sequence[Ring]) -> None:
+        """They join a ring that is held across the arithmetic, and are read as they are needed.
+
+        From memory they would have to be asked for early, and wait in registers.
+        """
+        spanning = [ring for ring in rings if (ring.wave, ring.last_wave) == (0, 1)]
+        for load in postorder(exprs_in(units), lambda e: e.op != "shared") if spanning else ():
+            read = load.op == "load" and load.value not in self.written and load not in self.rings
+            if read and (box := self.operands.vector_box(load)) and box.dims[0] is spanning[0].level:
+                spanning[0].buffers[load] = Buffer(f"tiles{len(self.rings)}", box, 1)
+                self.rings[load] = spanning[0]
 
     def allot(self, stages: int, limit: int) -> None:
         """Loops come first, then results, then a second slot for what each item starts with."""

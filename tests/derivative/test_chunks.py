@@ -1,0 +1,127 @@
+"""A linear layer with its loss trains a few rows at a time, and never holds all the logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler.agreement import compiled
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import warpsmith
+from warpsmith.compiler import chunked
+from warpsmith.compiler.backend import watch_regions
+from warpsmith.compiler.derivative import chunks
+from warpsmith.programs import workloads
+
+BATCH, LENGTH, WIDTH, CLASSES = 3, 301, 264, 1000
+
+
+def plain(x, w, b, labels, **how):
+    return F.cross_entropy(F.linear(x, w).float().view(-1, CLASSES), labels.view(-1), **how)
+
+
+def shifted(x, w, b, labels):
+    logits = F.linear(x, w, b)[:, :-1].contiguous()
+    return F.cross_entropy(logits.view(-1, CLASSES), labels[:, 1:].reshape(-1))
+
+
+def capped(x, w, b, labels):
+    logits = (F.linear(x, w) / 3).tanh() * 3
+    return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
+
+
+def with_z_loss(x, w, b, labels):
+    logits = (x.flatten(0, 1) @ w.T).float()
+    return F.cross_entropy(logits, labels.flatten()) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+LOSSES = {
+    "mean": plain,
+    "sum": lambda *xs: plain(*xs, reduction="sum"),
+    "none": lambda *xs: plain(*xs, reduction="none"),
+    "weights": lambda *xs: plain(*xs, weight=xs[2].detach().abs().float(), label_smoothing=0.2),
+    "shifted": shifted,
+    "classes_second": lambda x, w, b, labels: F.cross_entropy(F.linear(x, w).mT, labels),
+    "capped": capped,
+    "z_loss": with_z_loss,
+    "two_sided": lambda x, w, b, labels: workloads.contrastive(x.flatten(0, 1), w[: BATCH * LENGTH]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "LARGE", 2**16)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**10)
+
+
+def inputs(device, dtype, length=LENGTH):
+    labels = torch.randint(CLASSES, (BATCH, length), device=device)
+    labels[0, 5:9] = -100
+    shapes = ((BATCH, length, WIDTH), (CLASSES, WIDTH), (CLASSES,))
+    return (*(torch.randn(s, device=device).mul(0.3).to(dtype) for s in shapes), labels)
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        self.elements = max([self.elements, *(x.numel() for x in tensors)])
+        return result
+
+
+def step(function, given):
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in given]
+    function(*leaves).sum().backward()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_trains_without_its_logits(name, device):
+    given = inputs(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    fast, _ = compiled(LOSSES[name], "torch" if device == "cpu" else None)
+    verdict = warpsmith.verify(LOSSES[name], fast, given, training=True, draws=0)
+    assert verdict, verdict.reason
+
+    seen = []
+    with watch_regions(lambda region, args: seen.append((region, args))):
+        step(fast, given)
+    with Largest() as largest:
+        for region, args in seen:
+            if region.trainable.passes:
+                step(lambda *xs, run=region: run(*xs)[0], args)
+    assert CLASSES * WIDTH <= largest.elements < 0.7 * BATCH * LENGTH * CLASSES
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "ahead"),
+    [(torch.bfloat16, "mean", True), (torch.float16, "sum", False), (torch.float32, "none", False)],
+)
+def test_only_a_scalar_with_range_to_spare_is_differentiated_ahead(dtype, reduction, ahead):
+    def loss(*xs):
+        return plain(*xs, reduction=reduction) * 3
+
+    fast, backend = compiled(loss)
+    verdict = warpsmith.verify(loss, fast, inputs("cpu", dtype), training=True, draws=0)
+    assert verdict, verdict.reason
+    (passes,) = backend.regions[0].trainable.passes.values()
+    parts = (passes.forward, passes.backward)
+    assert [isinstance(part, chunked.Chunked) for part in parts] == [ahead, not ahead]
+
+
+def test_many_chunks_add_up_in_float32(device, monkeypatch):
+    monkeypatch.setattr(chunks, "rows_of_chunk", lambda *_: 40)
+    fast, _ = compiled(plain, "torch" if device == "cpu" else None)
+    verdict = warpsmith.verify(plain, fast, inputs(device, torch.bfloat16), training=True, draws=0)
+    assert verdict, verdict.reason
+    assert verdict.error <= verdict.eager_error * 1.2
+
+
+@pytest.mark.parametrize("rest", ["aten", "inductor"])
+def test_other_lengths_take_the_same_graph(rest):
+    fast, backend = compiled(shifted, rest=rest, dynamic=True)
+    for length in (301, 170):
+        given = inputs("cpu", torch.float32, length)
+        verdict = warpsmith.verify(shifted, fast, given, training=True, draws=0)
+        assert verdict, verdict.reason
+    assert backend.graphs == 1
