@@ -35,7 +35,7 @@ def test_a_result_that_is_also_gathered_from():
 def test_random_draws_keep_their_order():
     def function(x):
         torch.rand(3)
-        return F.dropout(x * 2, 0.5) + torch.randn_like(x), x + torch.rand(6)
+        return F.alpha_dropout(x * 2, 0.5, True) + torch.randn_like(x), x + torch.rand(6)
 
     x, results = torch.randn(4, 6), []
     for run in (compiled(function)[0], function):

@@ -170,9 +170,11 @@ class Claims:
         return all(found) or any(a and b for a, b in zip(found, few, strict=True))
 
     def _vendor_attention(self, node: fx.Node) -> bool:
-        unmasked = len(node.all_input_nodes) <= 3
+        operations = self.graph.lowerings[node].operations
+        drops = "seeded_attention" in operations  # its seed is one more input
+        unmasked = len(node.all_input_nodes) <= 3 + drops
         half = example(node).dtype.itemsize == 2
-        attends = "scaled_dot_product_attention" in self.graph.lowerings[node].operations
+        attends = drops or "scaled_dot_product_attention" in operations
         return attends and unmasked and half and not _pipelines_win(node)
 
 

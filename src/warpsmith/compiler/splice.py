@@ -30,6 +30,7 @@ class _Call:
     sizes: list[fx.Node]
     wanted: dict[int, tuple[int, ...]]  # the inputs that need gradients, with their orders
     planned: dict[str, int]
+    replaced: list[fx.Node]
 
 
 def splice(
@@ -66,9 +67,19 @@ def splice(
     for home, result in results.items():
         for user in [user for user in home.users if order[user] > order[result]]:
             user.replace_input_with(home, result)
+    _settle_dropouts(graph, {node for call in calls for node in call.replaced})
     remove_dead(graph)
     _drop_guards(graph)
     return [call.region for call in calls]
+
+
+def _settle_dropouts(graph: LoweredGraph, taken: set[fx.Node]) -> None:
+    """One that a region took keeps its seed, as nodes outside may need the same mask."""
+    for seeded in graph.seeded:
+        if seeded.node in taken:
+            graph.pure.add(seeded.node)
+        else:
+            seeded.undo()
 
 
 def _outermost(node: fx.Node, dim: int) -> fx.Node:
@@ -170,7 +181,7 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
     }
     planned = {f"n{n}": claims.sizes.values[name] for n, name in enumerate(names)}
     suppliers = [graph.suppliers[name] for name in extra]
-    return _Call(region, claim, inputs, suppliers, wanted, planned)
+    return _Call(region, claim, inputs, suppliers, wanted, planned, nodes)
 
 
 def _like(fake: torch.Tensor) -> torch.Tensor:

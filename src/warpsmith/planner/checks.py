@@ -69,7 +69,7 @@ class Checks:
 
     def whole(self, candidate: Callable[..., Any]) -> Verdict:
         verdict = self._verifier.check(candidate)
-        if verdict or verdict.out_of_memory or not (verdict.random and self._example.training):
+        if verdict or verdict.out_of_memory or not verdict.random:
             return verdict
         return self._with_other_masks(candidate)
 

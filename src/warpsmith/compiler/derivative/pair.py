@@ -191,7 +191,9 @@ class _Derivation:
         forward = dataclasses.replace(
             self._program(plain, inputs, outputs), orders=self._orders(outputs), exact=exact
         )
-        backward = dataclasses.replace(self._program(sheet, given, results), orders=orders, exact=exact)
+        backward = dataclasses.replace(
+            self._program(sheet, given, results), orders=orders, exact=exact
+        )
         backward = dataclasses.replace(backward, definitions=_by_depth(backward.definitions))
         deep = [wider.get(tensor, tensor) for tensor in self.deep]
         return Pair(

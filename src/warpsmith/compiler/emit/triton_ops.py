@@ -26,6 +26,7 @@ _INTEGER = {
     "neg": "-{0}", "maximum": "tl.maximum({0}, {1})", "minimum": "tl.minimum({0}, {1})",
     "truncdiv": "{0} // {1}", "fmod": "{0} % {1}",
     "floordiv": "floor_divide({0}, {1})", "mod": "remainder({0}, {1})",
+    "muladd": "{0} * {1} + {2}", "xorshift": "{0} ^ ({0} >> 16 & 65535)",
 }  # fmt: skip
 _LIBDEVICE = "exp expm1 log log2 log1p rsqrt sin cos tan tanh atan erf erfc floor ceil trunc"
 _FLOAT = {

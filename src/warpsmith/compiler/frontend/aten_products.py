@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_reductions import Element, Over, norm, square
+from warpsmith.compiler.frontend.dropout import dropped
 from warpsmith.compiler.frontend.rules import Call, Number, number, put, read, rule
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FLAT, FP8, Expr, Tensor, compute_dtype
@@ -189,8 +191,9 @@ def _attention(
     causal: bool,
     scale: Number | None,
     grouped: bool,
+    seed: Tensor | None = None,
 ) -> Tensor:
-    if dropout:
+    if dropout and seed is None:
         raise Unsupported("it drops out at random")
     define, wide = call.builder.define, compute_dtype(q.dtype)
     shape = (*call.shape[:-1], k.shape[-2])
@@ -236,7 +239,8 @@ def _attention(
     total = over.reduce("sum", raised)
 
     def weight(*at: Expr) -> Expr:
-        return build.mul(raised(at), if_seeing(at, build.div(1.0, total(at))))
+        value = build.mul(raised(at), if_seeing(at, build.div(1.0, total(at))))
+        return dropped(value, seed, at, shape, dropout) if seed else value
 
     weights = define(shape, q.dtype, weight)
     return call.define(
@@ -246,3 +250,9 @@ def _attention(
             lambda j: (read(weights, [*at[:-1], j]), shared(v, [*at[:-2], j, at[-1]])),
         )
     )
+
+
+@rule("seeded_attention")
+def _seeded_attention(call: Call, seed: Tensor, *operands: Any) -> Tensor:
+    arguments: tuple[Any, ...] = (*operands[:-1], seed)  # the last operand is the result's layout
+    return _attention(call, *arguments)

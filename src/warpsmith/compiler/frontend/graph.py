@@ -35,6 +35,7 @@ from warpsmith.compiler.frontend.fx_tools import (
     source_line,
 )
 from warpsmith.compiler.frontend.rules import WrongShape
+from warpsmith.compiler.frontend.seeding import Seeded, give_seed, rate_of
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.frontend.tracing import Tracer, is_plain, storage_of
 from warpsmith.compiler.ir.nodes import Tensor
@@ -88,6 +89,7 @@ class LoweredGraph:
         self.failures: dict[fx.Node, str] = {}
         self.pure: set[fx.Node] = set()
         self.guards: list[fx.Node] = []  # copies that shield a tensor from an in-place operation
+        self.seeded: list[Seeded] = []  # dropouts that a region may take
         self.epoch = 0
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
         self._memory = Memory(graph)
@@ -139,7 +141,7 @@ class LoweredGraph:
         elif node.target is operator.getitem and isinstance(example(sources[0]), list | tuple):
             self._lower_item(node, sources[0])
         elif self._can_trace(node):
-            self._trace(node)
+            (self._trace_dropout if self._drops(node) else self._trace)(node)
         elif takes_tensors or not only_checks:
             self._end_epoch(node, "its effects are not known")
 
@@ -228,6 +230,21 @@ class LoweredGraph:
                 if isinstance(node.target, str):
                     return getattr(args[0], node.target)(*args[1:], **kwargs), fakes
                 return node.target(*args, **kwargs), fakes
+
+    def _drops(self, node: fx.Node) -> bool:
+        with contextlib.suppress(Unsupported):
+            rate = self.symbols.convert(rate_of(node))
+            return isinstance(rate, int | float) and rate > 0 and example(node).is_floating_point()
+        return False
+
+    def _trace_dropout(self, node: fx.Node) -> None:
+        seeded = give_seed(node, _dense_order(example(node)) or range(example(node).dim()))
+        self._trace(node)
+        if node in self.lowerings:
+            self.seeded.append(seeded)
+            self.pure.remove(node)  # unless a region takes it, it draws even if nothing reads it
+        else:
+            seeded.undo()
 
     def _trace(self, node: fx.Node) -> None:
         tracer = Tracer(self.builder, self.symbols)

@@ -143,7 +143,7 @@ class Tracer(TorchDispatchMode):
         name, _, overload = func.__name__.partition(".")
         name = name.removesuffix("_") if func._schema.is_mutable else name
         rule = None
-        if func.namespace in ("aten", "prims"):
+        if func.namespace in ("aten", "prims", "warpsmith"):
             rule = RULES.get(f"{name}.{overload}") or RULES.get(name)
         if rule is None:
             result = self._decomposed(func, name, args, kwargs)

@@ -35,6 +35,9 @@ OPS: dict[str, Op] = {
     "or": Op(2, "{0} | {1}"),
     "xor": Op(2, "{0} ^ {1}"),
     "not": Op(1, "~{0}"),
+    # The two steps of a hash, on int32. Sums and products wrap around.
+    "muladd": Op(3, "{0} * {1} + {2}"),
+    "xorshift": Op(1, "{0} ^ ({0} >> 16 & 65535)"),
     "lt": Op(2, "{0} < {1}", predicate=True),
     "le": Op(2, "{0} <= {1}", predicate=True),
     "eq": Op(2, "{0} == {1}", predicate=True),

@@ -150,7 +150,8 @@ def _along(fold: Fold) -> list[Expr]:
 def _conditions(fold: Fold) -> Iterator[_Mask]:
     users = (e for e in _along(fold) if e.op in ("where", "cast") and e.dtype.is_floating_point)
     for test in dict.fromkeys(user.args[0] for user in users):
-        if test.dtype == torch.bool and fold.axis in test.axes and _is_data(test):
+        scattered = find([test], "xorshift")  # dropout hides no whole tile
+        if test.dtype == torch.bool and fold.axis in test.axes and _is_data(test) and not scattered:
             for shows in (True, False):
                 visible = test if shows else build.apply("not", test)
                 yield _Mask(

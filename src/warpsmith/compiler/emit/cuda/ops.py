@@ -23,6 +23,7 @@ _COMMON = {
 _INTEGER = {
     "abs": "{0} < 0 ? -{0} : {0}", "truncdiv": "{0} / {1}", "fmod": "{0} % {1}",
     "floordiv": "floor_divide<{type}>({0}, {1})", "mod": "floor_modulo<{type}>({0}, {1})",
+    "muladd": "(int)((unsigned){0} * {1} + {2})", "xorshift": "{0} ^ ({0} >> 16 & 65535)",
 }  # fmt: skip
 _NAMED = "exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan tanh atan erf erfc floor ceil trunc"
 _FLOAT = {

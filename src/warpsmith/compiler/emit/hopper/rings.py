@@ -132,7 +132,11 @@ class Memory:
         spanning = [ring for ring in rings if (ring.wave, ring.last_wave) == (0, 1)]
         for load in postorder(exprs_in(units), lambda e: e.op != "shared") if spanning else ():
             read = load.op == "load" and load.value not in self.written and load not in self.rings
-            if read and (box := self.operands.vector_box(load)) and box.dims[0] is spanning[0].level:
+            if (
+                read
+                and (box := self.operands.vector_box(load))
+                and box.dims[0] is spanning[0].level
+            ):
                 spanning[0].buffers[load] = Buffer(f"tiles{len(self.rings)}", box, 1)
                 self.rings[load] = spanning[0]
 
