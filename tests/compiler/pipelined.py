@@ -70,7 +70,10 @@ def piped(function, inputs, choose=lambda found: found[0], dynamic=False, traini
         if results:
             torch.autograd.backward(results, [torch.ones_like(y) for y in results])
 
-    run(*(x.detach().requires_grad_(training and x.is_floating_point()) for x in inputs), then=backward)
+    run(
+        *(x.detach().requires_grad_(training and x.is_floating_point()) for x in inputs),
+        then=backward,
+    )
     kernels = [kernel for region in backend.regions for kernel in region.kernels()]
     reasons = [kernel.fallback for kernel in kernels if kernel.fallback]
     assert not reasons, reasons

@@ -13,7 +13,7 @@ from warpsmith.compiler.backend import watch_regions
 from warpsmith.compiler.derivative import chunks
 from warpsmith.programs import workloads
 
-BATCH, LENGTH, WIDTH, CLASSES = 3, 301, 264, 1000
+BATCH, LENGTH, WIDTH, CLASSES = 3, 301, 264, 1001
 
 
 def plain(x, w, b, labels, **how):
@@ -43,8 +43,11 @@ LOSSES = {
     "shifted": shifted,
     "classes_second": lambda x, w, b, labels: F.cross_entropy(F.linear(x, w).mT, labels),
     "capped": capped,
+    "picked": lambda x, w, b, y: F.linear(x, w).log_softmax(-1).gather(-1, y.abs()[..., None]),
     "z_loss": with_z_loss,
-    "two_sided": lambda x, w, b, labels: workloads.contrastive(x.flatten(0, 1), w[: BATCH * LENGTH]),
+    "two_sided": lambda x, w, b, labels: workloads.contrastive(
+        x.flatten(0, 1), w[: BATCH * LENGTH]
+    ),
 }
 
 
@@ -73,12 +76,13 @@ class Largest(TorchDispatchMode):
 
 def step(function, given):
     leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in given]
-    function(*leaves).sum().backward()
+    if (loss := function(*leaves).sum()).requires_grad:
+        loss.backward()
 
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_trains_without_its_logits(name, device):
-    given = inputs(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    given = inputs(device, torch.bfloat16)
     fast, _ = compiled(LOSSES[name], "torch" if device == "cpu" else None)
     verdict = warpsmith.verify(LOSSES[name], fast, given, training=True, draws=0)
     assert verdict, verdict.reason
@@ -88,8 +92,7 @@ def test_a_loss_trains_without_its_logits(name, device):
         step(fast, given)
     with Largest() as largest:
         for region, args in seen:
-            if region.trainable.passes:
-                step(lambda *xs, run=region: run(*xs)[0], args)
+            step(lambda *xs, run=region: run(*xs)[0], args)
     assert CLASSES * WIDTH <= largest.elements < 0.7 * BATCH * LENGTH * CLASSES
 
 

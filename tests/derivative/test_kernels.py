@@ -1,7 +1,6 @@
 """Backward kernels in each emitter, at sizes that fill no tile."""
 
 import pytest
-import torch
 from compiler.agreement import compiled
 from compiler.pipelined import PROGRAMS, assert_right, heads, piped, with_pipeline
 from compiler.test_hopper import hopper  # noqa: F401

@@ -19,6 +19,7 @@ from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.partition import partition
+from warpsmith.compiler.schedule.siblings import join_siblings
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
 from warpsmith.compiler.schedule.window_nest import join_windows
 from warpsmith.compiler.schedule.windows import lay_out_temporaries
@@ -110,7 +111,7 @@ def _fuse(plan: Plan) -> None:
     for stage in partition(program.definitions, dict.fromkeys(program.outputs, math.inf), sizes):
         if sizes.count(stage.axes):
             plan.fused.append(fuse(stage, definitions, sizes))
-    plan.fused = pair_crossings(plan.fused, sizes)
+    plan.fused = pair_crossings(join_siblings(plan.fused, sizes), sizes)
 
 
 def _schedule(

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.derivative.reshaping import pad_columns
 from warpsmith.compiler.derivative.sheet import (
     Sheet,
     is_permutation,
+    is_view,
     read_from_outside,
 )
 from warpsmith.compiler.ir import build
@@ -81,7 +83,7 @@ def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> P
     for seed in large[:1]:
         for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
             try:
-                return _Cut(program, sheet.copy(), large, matrices, dim, sizes).chunks()
+                return _Cut(program, sheet.copy(), large, set(matrices), dim, sizes).chunks()
             except Unsupported as why:
                 reason = why
     if once:
@@ -94,7 +96,7 @@ def _following(sheet: Sheet, products: Sequence[Tensor]) -> set[Tensor]:
     found = set(products)
     for tensor, definition in sheet.definitions.items():
         read = any(load.value in found for load in definition.loads)
-        if read and (definition.role == "recomputed" or is_permutation(definition)):
+        if read and (definition.role == "recomputed" or is_view(definition)):
             found.add(tensor)
     return found
 
@@ -128,6 +130,7 @@ class _Cut:
         self.program, self.sheet, self.matrices, self.sizes = program, sheet, matrices, sizes
         self.length = length = seeds[0].shape[dim]
         self._inline_unstored()
+        seeds = self._aligned(seeds, dim)
         self.dims = {seeds[0]: dim}  # of the tensors that are made chunk by chunk
         self.dims |= {t: t.shape.index(length) for t in seeds[1:] if length in t.shape}
         self.axes = {tensor: sheet[tensor].axes[dim] for tensor, dim in self.dims.items()}
@@ -136,6 +139,25 @@ class _Cut:
             self._place(definition)
         self.positions = sheet.define([rows := build.axis("at", length)], rows, "").value
         self.slices: dict[Tensor, Slice] = {}
+
+    def _aligned(self, seeds: Sequence[Tensor], dim: int) -> list[Tensor]:
+        sheet, shape = self.sheet, seeds[0].shape
+        width = shape[-1 - dim] if len(shape) == 2 else build.ZERO
+        involved = [d for d in sheet.definitions.values() if self._touches_a_matrix(d)]
+        unique = all([a.extent for a in d.scope].count(width) <= 1 for d in involved)
+        plain = all(
+            at.reads or at.op == "axis" or extent is not width
+            for load in (x for d in involved for x in d.loads if x.value in self.matrices)
+            for at, extent in zip(load.args, load.value.shape, strict=True)
+        )
+        if self.sizes(width) % 8 == 0 or not (unique and plain) or len(seeds) > 1:
+            return list(seeds)
+        pad_columns(sheet, self.matrices, width, self.program.outputs)
+        return [sheet[seeds[0]].body.value]
+
+    def _touches_a_matrix(self, definition: Definition) -> bool:
+        read = (load.value for load in definition.loads)
+        return definition.tensor in self.matrices or not self.matrices.isdisjoint(read)
 
     def _inline_unstored(self) -> None:
         """Other matrices, such as a label's one-hot row, and turned views, exist in no chunk."""
@@ -175,7 +197,7 @@ class _Cut:
         if plain and not waits and axis in definition.axes:
             self.dims[tensor], self.axes[tensor] = definition.axes.index(axis), axis  # type: ignore[assignment]
             return
-        if of_matrix and (waits or not plain or body.value[0] != "sum"):
+        if of_matrix and (waits or tensor in self.matrices or not plain or body.value[0] != "sum"):
             raise Unsupported("its rows depend on each other")
         self.late.add(tensor)
         if of_matrix:

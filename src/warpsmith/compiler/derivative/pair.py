@@ -11,7 +11,8 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.derivative import prepare
 from warpsmith.compiler.derivative.chunks import Chunks, cut, is_large
-from warpsmith.compiler.derivative.matrices import find_matrices, sink_views
+from warpsmith.compiler.derivative.matrices import find_matrices
+from warpsmith.compiler.derivative.reshaping import straighten
 from warpsmith.compiler.derivative.responses import changes_nothing
 from warpsmith.compiler.derivative.reverse import Reverse, active_tensors
 from warpsmith.compiler.derivative.sheet import (
@@ -58,21 +59,12 @@ def differentiate(program: Program, wanted: Mapping[int, Order], sizes: Sizes) -
     return found.apart()
 
 
-def _by_depth(definitions: Sequence[Definition]) -> tuple[Definition, ...]:
-    """Sums of one matrix can share a kernel only if nothing between them needs the first."""
-    depths: dict[Tensor, int] = {}
-    for d in definitions:
-        deepest = max((depths.get(load.value, 0) for load in d.loads), default=0)
-        depths[d.tensor] = deepest + (d.body.op == "reduce")
-    return tuple(sorted(definitions, key=lambda d: depths[d.tensor]))
-
-
 class _Derivation:
     def __init__(self, program: Program, wanted: Mapping[int, Order], sizes: Sizes) -> None:
         self.program, self.wanted, self.sizes = program, wanted, sizes
         self.outputs = outputs = program.outputs
         self.plain = Sheet(program.definitions)
-        sink_views(self.plain, outputs, sizes)
+        straighten(self.plain, outputs, sizes)
         self.sheet = sheet = self.plain.copy()
         self.stored = self._worth_saving()
         matrices = find_matrices(sheet.needed(outputs), outputs, sizes).every
@@ -167,8 +159,9 @@ class _Derivation:
         prepare.unscale_peaks(sheet, of_matrices, self.matrices, sizes)
         known = [*sheet.needed(self.outputs), *(sheet[place] for place in self.places)]
         stop = [d.tensor for d in known if self._is_saved(d)]
+        stop = prepare.read_outputs_instead(sheet, stop, self.outputs, sizes)
         results, orders, numbers = self._results(sheet)
-        prepare.merge_permutations(sheet, results, stop)
+        prepare.merge_permutations(sheet, results, [*stop, *self.deep])
         self._advise(sheet, sheet.needed(results, stop), keep_rows=True)
         prepare.subtract_first(sheet, sheet.needed(results, stop), sizes)
         behind = sheet.needed(results, stop)
@@ -194,7 +187,6 @@ class _Derivation:
         backward = dataclasses.replace(
             self._program(sheet, given, results), orders=orders, exact=exact
         )
-        backward = dataclasses.replace(backward, definitions=_by_depth(backward.definitions))
         deep = [wider.get(tensor, tensor) for tensor in self.deep]
         return Pair(
             forward,
@@ -230,7 +222,7 @@ class _Derivation:
         sheet.definitions[seed] = Definition(seed, (), build.const(1, seed.dtype))
         results, orders, numbers = self._results(sheet)
         outputs = [*self.outputs, *results]
-        prepare.merge_permutations(sheet, outputs, ())
+        prepare.merge_permutations(sheet, outputs, self.deep)
         self._advise(sheet, sheet.needed(outputs), keep_rows=False)
         joint = self._program(sheet, self.program.inputs, outputs)
         joint = dataclasses.replace(joint, orders=(*self._orders(self.outputs), *orders))

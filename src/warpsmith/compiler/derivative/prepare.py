@@ -5,7 +5,14 @@ from collections.abc import Container, Iterable, Sequence
 import torch
 
 from warpsmith.compiler.algebra.scaling import exp_scaled, rescale, unscale
-from warpsmith.compiler.derivative.sheet import Sheet, is_permutation, readers_of
+from warpsmith.compiler.derivative.inverse import invert
+from warpsmith.compiler.derivative.sheet import (
+    Sheet,
+    indices_of,
+    is_permutation,
+    is_view,
+    readers_of,
+)
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition
@@ -147,6 +154,31 @@ def round_alike(
             )
         )
     return widened
+
+
+def read_outputs_instead(
+    sheet: Sheet, saved: Sequence[Tensor], outputs: Sequence[Tensor], sizes: Sizes
+) -> list[Tensor]:
+    """What is saved, where a tensor that an output copies has become a view of that output."""
+    kept = dict.fromkeys(saved)
+    views = {t: d for t, d in sheet.definitions.items() if is_view(d) and t not in kept}
+    for output in (sheet[tensor] for tensor in outputs if tensor in views):
+        (load,) = inline([output.body], views, sizes)
+        if load.op != "load" or load.value not in kept or load.value in outputs:
+            continue
+        target = indices_of(sheet[load.value].axes)
+        inverse = invert(load, output.axes, target, sizes)
+        whole = not inverse.summed and build.every(inverse.masks) is build.TRUE
+        copies = {
+            output.tensor.dtype,
+            *(d.tensor.dtype for d in sheet.needed([output.tensor], kept)),
+        }
+        if whole and copies == {load.value.dtype}:
+            at = [inverse.table.get(axis, build.ZERO) for axis in output.axes]
+            sheet.change(load.value, body=build.load(output.tensor, at))
+            del kept[load.value]
+            kept[output.tensor] = None
+    return list(kept)
 
 
 def merge_permutations(sheet: Sheet, roots: Sequence[Tensor], stop: Iterable[Tensor]) -> None:

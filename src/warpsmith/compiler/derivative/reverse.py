@@ -168,7 +168,7 @@ class Reverse:
                     count = build.load(self._ties(inner)[1].value, term.args)
             # The result may be stored rounded. The place makes sure of one tie at least.
             best = self.sheet.define(definition.axes, build.reduce(kind, axis, term), self.source)
-            first = build.apply("eq", axis, self._place(definition))
+            first = build.mul(build.apply("eq", axis, self._place(definition)), _is_number(best))
             weight = build.where(build.add(build.apply("eq", term, best), first), count, 0)
             ties = self.sheet.define(
                 definition.axes, build.reduce("sum", axis, weight), self.source
@@ -249,6 +249,11 @@ class Reverse:
         )
         load = self._new(kept, total, tensor.dtype if narrow else dtype, matrix)
         return outside * times(load)
+
+
+def _is_number(value: Expr) -> Expr:
+    """Nothing ties with a NaN, so that its row's gradient is NaN, as `amax`'s is."""
+    return build.apply("eq", value, value)
 
 
 def _as_product(part: Part, axis: Expr, dtype: torch.dtype) -> Expr:

@@ -76,11 +76,6 @@ def _read(exprs: Iterable[Expr]) -> set[Tensor]:
     return {load.value for load in find(exprs, "load")}
 
 
-def _feeds(earlier: Fused, later: Fused) -> bool:
-    values = [value for part in later.parts() for value in part.values]
-    return not _read(values).isdisjoint(earlier.written())
-
-
 def _unhooked(columns: Fused, rows: Fused) -> Fused:
     """`columns`, with what `rows` stores on the side (a norm, say) computed again and not read."""
     cheap = {
@@ -120,8 +115,8 @@ def pair_crossings(stages: Sequence[Fused], sizes: Sizes) -> list[Fused]:
         stage = _against_itself(stage, sizes) or stage
         for n, earlier in enumerate(done):
             between = done[n + 1 :]
-            rises = not any(_feeds(other, stage) for other in between)
-            sinks = not any(_feeds(earlier, other) for other in between)
+            rises = not any(other.feeds(stage) for other in between)
+            sinks = not any(earlier.feeds(other) for other in between)
             if (rises or sinks) and (pair := _pair(earlier, stage, sizes)):
                 done[n:] = [pair, *between] if rises else [*between, pair]
                 break
@@ -134,7 +129,7 @@ def _pair(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:
     """The longer side becomes the rows, since it gives more blocks."""
     if first.columns or second.columns:
         return None
-    orders = [(first, second), *([] if _feeds(first, second) else [(second, first)])]
+    orders = [(first, second), *([] if first.feeds(second) else [(second, first)])]
     for rows, columns in sorted(orders, key=lambda order: -sizes.count(order[0].axes)):
         free = _unhooked(columns, rows)
         for sweep, reductions in _sweeps(free).items():

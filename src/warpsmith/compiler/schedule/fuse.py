@@ -36,6 +36,10 @@ class Fused:
     def written(self) -> list[Tensor]:
         return [target.value for part in self.parts() for target in part.targets]
 
+    def feeds(self, later: "Fused") -> bool:
+        loads = find([value for part in later.parts() for value in part.values], "load")
+        return not {load.value for load in loads}.isdisjoint(self.written())
+
     def substitute(self, table: Mapping[Expr, Expr], axes: Iterable[Expr]) -> "Fused":
         exprs = build.substitute_all([*self.targets, *self.values], table)
         targets, values = tuple(exprs[: len(self.targets)]), tuple(exprs[len(self.targets) :])

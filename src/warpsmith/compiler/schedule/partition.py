@@ -83,7 +83,6 @@ class _Partition:
         self.definitions = definitions
         stored = {d.tensor: n for n, d in enumerate(definitions) if d.role == "stored"}
         self.required = {**required, **stored}
-        self.by_tensor = {definition.tensor: definition for definition in definitions}
         self.recomputed = {d.tensor for d in definitions if d.role == "recomputed"}
         self.sizes = sizes
         self.traits = traits_of(definitions, sizes)
@@ -147,10 +146,9 @@ class _Partition:
     def _join(self, definition: Definition, uses: list[Use]) -> Use | None:
         """Results that reduce the same matrix, as a minimum and its place do, share a kernel."""
         tensor = definition.tensor
+        # A gradient's sums may walk their matrix either way, so `siblings.py` joins those.
         redone = self.traits[tensor].reduced & self.recomputed
-        first_use = min((self.stages[use.root].position for use in uses), default=math.inf)
-        deadline = min(self.required.get(tensor, math.inf), first_use)
-        for root, stage in self.stages.items() if redone or not uses else ():
+        for root, stage in self.stages.items() if not (uses or redone) else ():
             use = _stored_by(root, definition)
             shorter, longer = sorted((use.around, stage.axes), key=len)
             related = self.traits[tensor].reduced & self.traits[root].reduced
@@ -158,28 +156,11 @@ class _Partition:
                 related
                 and self.sizes.count(longer)
                 and longer[: len(shorter)] == shorter
-                and stage.position < deadline
-                and not (redone and self._swept(tensor).isdisjoint(self._swept(root)))
+                and stage.position < self.required[tensor]
             ):
                 stage.axes, stage.stores[tensor] = longer, use.indices
                 return use._replace(around=longer)
         return None
-
-    def _swept(self, tensor: Tensor) -> set[Expr]:
-        """The elements of recomputed products that go into one of its own, as loads."""
-        found, own = set(), self.by_tensor[tensor]
-        pending = [build.load(tensor, _stored_by(tensor, own).indices)]
-        for load in pending:
-            definition, traits = self.by_tensor.get(load.value), self.traits[load.value]
-            if definition and traits.product and load.value in self.recomputed:
-                found.add(load)
-            elif definition and (traits.reduced or traits.feeders) and definition.role != "stored":
-                axes = (*load.args, *(build.axis("swept", a.extent) for a in definition.scope))
-                table = dict(zip(definition.axes, axes, strict=False))
-                if definition.body.op == "reduce":
-                    table[definition.scope[-1]] = axes[-1]
-                pending += set(build.substitute_all(definition.loads, table)).difference(pending)
-        return found
 
     def _attach(self, tensor: Tensor, uses: list[Use]) -> list[Use]:
         """Let the first kernel that needs a stored tensor compute it and write it out."""
@@ -259,10 +240,12 @@ class _Partition:
         if (verdict := self.windows.must_store(tensor, uses, self.stages)) is not None:
             return verdict
         folds = traits.product and not traits.wide and traits.reduced & self.recomputed
-        if folds and any(use.scope for use in uses):
-            return True  # inside another loop it could skip no tiles, and share none
+        if folds and not all(self._is_alone(traits, use) for use in uses):
+            return True
         if tensor not in self.linked and any(use.as_operand for use in uses):
             return traits.reduces or traits.cost > CHEAP or not all(map(self._loaded_once, uses))
+        if tensor in self.recomputed and not traits.reduces:
+            return False
         bulk = (use for use in uses if self.sizes.count(use.axes) * 16 > traits.count)
         if traits.contraction and any(map(_merges_dimensions, bulk)):
             return True
@@ -286,6 +269,13 @@ class _Partition:
             return not (traits.wide and repeats < 5)
         shared = len({use.root for use in uses}) > 1
         return shared and not traits.wide and traits.reads > 1
+
+    def _is_alone(self, fold: Traits, use: Use) -> bool:
+        """A fold skips tiles, and runs each once, only as the whole work of its kernel."""
+        stage = self.stages[use.root]
+        others = (self.traits[tensor] for tensor in stage.inlined)
+        same = self.sizes.count(use.around) == self.sizes.count(use.axes) == fold.count
+        return same and not use.scope and not any(other.product for other in others)
 
     def _loaded_once(self, use: Use) -> bool:
         """True for the operand of an inner product that stays put while the outer loop runs."""

@@ -6,6 +6,8 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 
+import torch
+
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.operands import page_steps
@@ -36,8 +38,8 @@ _WIDE_FOLDS: Table = (
 # Two products make a tile, as in a gradient. The operands serve again in those that follow.
 _BOTH = functools.partial(_PLAIN, vectors=True)
 _DOUBLE_FOLDS: Table = (
-    (128, 2, _BOTH(2)), (64, 3, _BOTH(3)), (64, 3, _BOTH(2)), (64, 3, _BOTH(2, alternate=True)),
-    (64, 2, _FREE(2)), (64, 2, _BOTH(2)), (32, 3, _BOTH(2)), (32, 2, _BOTH(1)),
+    (128, 2, _BOTH(2)), (64, 3, _BOTH(3)), (64, 3, _BOTH(2)), (64, 2, _BOTH(2)), (32, 3, _BOTH(2)),
+    (32, 2, _BOTH(2)), (64, 2, _BOTH(1)), (32, 2, _BOTH(1)),
 )  # fmt: skip
 _SINGLE_FOLDS: Table = (
     (128, 4, _PLAIN(3)), (256, 2, Pipeline(2, overlap=False)), (128, 2, _PLAIN(2)),
@@ -117,7 +119,7 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
         table = _DEEP_PRODUCTS
     elif "fold" not in knobs:
         table = _SINGLE_FOLDS
-    elif _products_of_a_tile(kernel) > 1:
+    elif _products_of_a_tile(kernel) > 1 or _has_column_statistics(kernel):
         table = _DOUBLE_FOLDS
     else:
         table = _NARROW_FOLDS if 0 < widest <= 64 else _WIDE_FOLDS
@@ -133,6 +135,15 @@ def _products_of_a_tile(kernel: Kernel) -> int:
     loop = next(s for s in walk(kernel.body) if isinstance(s, Loop) and s.body)
     dots = find([e for statement in walk(loop.body) for e in exprs_of(statement)], "dot")
     return sum(loop.axis in dot.axes for dot in dots) * any(loop.axis is d.args[0] for d in dots)
+
+
+def _has_column_statistics(kernel: Kernel) -> bool:
+    """True for a sum of products that needs no repairs, since its weights come from memory."""
+    loads = [x for x in find(kernel.exprs(), "load") if x.value.dtype == torch.float32]
+    knobs = ([kernel.tiles[axis].knob for axis in kernel.dims(x.axes)] for x in loads)
+    looped = [s for loop in walk(kernel.body) if isinstance(loop, Loop) for s in loop.body]
+    repairs = find([e for statement in looped for e in exprs_of(statement)], "across")
+    return ["fold"] in knobs and not repairs
 
 
 def _with_splits(

@@ -47,6 +47,7 @@ def operation_cost(expr: Expr) -> int:
 
 def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, Traits]:
     table: dict[Tensor, Traits] = {}
+    stored: dict[Tensor, Traits] = {}  # to their readers, these are as good as inputs
     for definition in definitions:
         for load in definition.loads:
             if load.value not in table:
@@ -55,8 +56,10 @@ def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, T
                     sources=frozenset([load.value]),
                     quantised=load.value.dtype in FP8,
                 )
-        table[definition.tensor] = _traits(definition, table, sizes)
-    return table
+        table[tensor := definition.tensor] = own = _traits(definition, table, sizes)
+        if definition.role == "stored":
+            stored[tensor], table[tensor] = own, Traits(own.count, sources=frozenset([tensor]))
+    return table | stored
 
 
 def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes) -> Traits:
