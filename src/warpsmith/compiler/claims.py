@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from warpsmith.compiler.claim_layers import Layers
 from warpsmith.compiler.claim_pairs import join_pairs
 from warpsmith.compiler.emit.cuda.runtime import FIRST_SUPPORTED
 from warpsmith.compiler.frontend.fx_tools import example, hint
@@ -51,6 +52,9 @@ class Claims:
         self.stored = {
             tensor for stage in stages for tensor in stage.stores if tensor in graph.homes
         }
+        self.layers = Layers(graph, live, self.traits, self.sizes)
+        self.hidden = self.layers.hidden(stages, required)
+        self.stored -= self.hidden
         self.declined: dict[Tensor, str] = {}
         self.claims = join_pairs(list(self._claims(stages)), self.traits, ranks, required)
 
@@ -96,7 +100,7 @@ class Claims:
         owners = {tensor: stage for stage in stages for tensor in stage.stores}
         for stage in stages:
             outputs = [tensor for tensor in stage.stores if tensor in graph.homes]
-            if not outputs:
+            if self.hidden.issuperset(outputs):
                 continue
             # Stored definitions that are no node's result belong to whoever reads them.
             members = [stage]
@@ -143,6 +147,8 @@ class Claims:
             if not self.everything and device.is_gpu and device.capability < FIRST_SUPPORTED:
                 return False, "windows have no schedule on this GPU that rivals the vendor's"
             return True, "keeps sliding windows in registers, with their neighbours fused"
+        if not self.everything and self.layers.activation_pays(definitions, outputs):
+            return True, "applies the bias and the activation before the product is stored"
         if not self.everything:
             return False, "no large intermediate to save: Inductor does as well"
         work = [d for d in definitions if not traits[d.tensor].view]

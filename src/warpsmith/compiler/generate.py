@@ -30,6 +30,8 @@ from warpsmith.compiler.schedule.space import (
     gpu_candidates,
     torch_blocks,
 )
+from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling
+from warpsmith.compiler.schedule.sweep_space import MERGE, sweep_candidates
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
 from warpsmith.compiler.schedule.window_nest import has_windows
@@ -73,6 +75,8 @@ class Generator:
         return self.nests[fused]
 
     def torch_steps(self, fused: Fused, role: str = "") -> list[Step]:
+        if isinstance(fused, Sweep):
+            return [step for stage in fused.stages for step in self.torch_steps(stage)]
         parts = [fused]
         if has_windows(fused, self.sizes):
             with contextlib.suppress(Unsupported):
@@ -101,15 +105,19 @@ class Generator:
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
         if (fused, shape) not in self.lowerings:
             try:
-                self.lowerings[fused, shape] = lower(
-                    GpuTiling(fused, self.sizes, shape), self.scratch
-                )
+                self.lowerings[fused, shape] = lower(self._tiling(fused, shape), self.scratch)
             except Unsupported as why:
                 self.lowerings[fused, shape] = why
         found = self.lowerings[fused, shape]
         if isinstance(found, Unsupported):
             raise found
         return found
+
+    def _tiling(self, fused: Fused, shape: Shape) -> GpuTiling:
+        if isinstance(fused, Sweep):
+            shape = dataclasses.replace(shape, sweep=max(shape.sweep, 2))
+            return SweepTiling(fused, self.sizes, shape, self.scratch)
+        return GpuTiling(fused, self.sizes, shape)
 
     def _lowerer(self, fused: Fused, may_split: bool) -> Lowerer:
         def lowered(shape: Shape) -> Kernel | None:
@@ -126,6 +134,8 @@ class Generator:
         return lowered
 
     def triton_candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
+        if isinstance(fused, Sweep):
+            return sweep_candidates(self._lowered(fused, Shape()).kernel, self.sizes, self.device)
         tiling = GpuTiling(fused, self.sizes, Shape())
         return gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
 
@@ -152,6 +162,8 @@ class Generator:
         """The `hopper` emitter's schedules, or else why it leaves a kernel with products."""
         kernel = self._lowered(fused, Shape()).kernel
         if self.emitter in ("triton", "cuda") or not find(kernel.exprs(), "dot"):
+            return [], None
+        if isinstance(fused, Sweep):
             return [], None
         if self.device.capability != 90:
             return [], "hopper: this GPU is no H100 or H200" if self.emitter else None
@@ -189,7 +201,8 @@ class Generator:
         )
         classes = [(self.sizes(axis) - 1).bit_length() for axis in kernel.tiles]
         kinds = [(tensor.dtype, tensor in self.sizes.unaligned) for tensor in kernel.tensors()]
-        columns = [self.key(fused.columns)] if fused.columns else []
+        others = fused.stages if isinstance(fused, Sweep) else fused.parts()[1:2]
+        columns = [self.key(other) for other in others]
         return cache.digest(source.text, str(classes), str(kinds), self.device.name, *columns)
 
     def gpu_steps(self, fused: Fused, schedule: Schedule, role: str = "") -> list[Step]:
@@ -201,6 +214,8 @@ class Generator:
             alike = not role and schedule in (*promising, last_resort)
             return self.gpu_steps(part, schedule if alike else promising[0], role)
 
+        if isinstance(fused, Sweep):
+            return self._sweep_steps(fused, schedule)
         if schedule.sliding and isinstance(windows := self.windows(fused), Windows):
             main, finishing = windows.steps(schedule.sliding, self.scratch)
             return [main, *(step for part in finishing for step in helper(part, "merge"))]
@@ -210,6 +225,14 @@ class Generator:
         design = self._design(fused, schedule)
         copies = [step for part in design.operands.before for step in helper(part, "operand")]
         return _around(lowered, [*copies, self._hopper_step(design, schedule)], helper)
+
+    def _sweep_steps(self, sweep: Sweep, schedule: Schedule) -> list[Step]:
+        if not schedule.shape.sweep:
+            firsts = ((stage, self.candidates(stage).promising[0]) for stage in sweep.stages)
+            return [step for stage, first in firsts for step in self.gpu_steps(stage, first)]
+        lowered = self._lowered(sweep, schedule.shape)
+        main = self._triton_step(lowered.kernel, schedule, "")
+        return [main, *self.gpu_steps(lowered.after[0], MERGE, "merge")]
 
     def _hopper_step(self, design: Design, schedule: Schedule) -> Step:
         kernel, options = design.kernel, {"num_warps": 4, "maxnreg": design.registers.launch}

@@ -21,6 +21,7 @@ from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.siblings import join_siblings
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
+from warpsmith.compiler.schedule.sweeps import join_sweeps
 from warpsmith.compiler.schedule.window_nest import join_windows
 from warpsmith.compiler.schedule.windows import lay_out_temporaries
 from warpsmith.compiler.search import Search
@@ -127,6 +128,8 @@ def _schedule(
         known = dict(zip(plan.program.inputs, tensors, strict=True))
     if emitter in ("triton", "cuda") and options.emitter != "triton":
         plan.fused = join_windows(plan.fused, plan.sizes)
+    if emitter != "torch":
+        plan.fused = join_sweeps(plan.fused, plan.program.outputs, plan.sizes)
     search = Search(generator, options, known)
     for fused in plan.fused:
         plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)

@@ -142,7 +142,8 @@ class _Derivation:
                 sheet.change(tensor, role="stored" if is_row else definition.role)
 
     def _spans_more(self, reader: Definition, tensor: Tensor) -> bool:
-        few = self.sizes.count(tensor.shape) * 16 <= self.sizes.count(reader.axes)
+        # A single number is not worth a kernel of its own.
+        few = 16 < self.sizes.count(tensor.shape) * 16 <= self.sizes.count(reader.axes)
         return few and reader.tensor in self.matrices and reader.body.op != "reduce"
 
     def _program(

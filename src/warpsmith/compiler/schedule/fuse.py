@@ -73,7 +73,7 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
             raise Specialise(open_sizes)
         return dataclasses.replace(fused, values=tuple(values))
     _fix_short_sums(values, sizes)
-    return dataclasses.replace(fused, values=tuple(build.rewrite(values, _unroll)))
+    return dataclasses.replace(fused, values=tuple(build.rewrite(values, unroll)))
 
 
 def inline(
@@ -179,7 +179,7 @@ def _fix_short_sums(values: Sequence[Expr], sizes: Sizes) -> None:
                 raise Specialise([extent])
 
 
-def _unroll(expr: Expr) -> Expr | None:
+def unroll(expr: Expr) -> Expr | None:
     if expr.op != "reduce" or expr.value[0] not in COMBINE:
         return None
     axis, term = expr.args

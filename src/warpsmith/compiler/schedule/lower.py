@@ -20,6 +20,7 @@ from warpsmith.compiler.schedule.loops import FoldLoops
 from warpsmith.compiler.schedule.rereads import arrange_passes
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.summaries import Summaries
+from warpsmith.compiler.schedule.sweep_loop import SweepTiling, sweep_rows
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Store, Tile
 from warpsmith.compiler.schedule.tiling import SCALAR, Tiling
 
@@ -55,7 +56,10 @@ class _Lowering:
 
     def run(self) -> Lowered:
         fused, kernel, shape = self.tiling.fused, self.kernel, self.tiling.shape
-        if shape.splits > 1:
+        if isinstance(self.tiling, SweepTiling):
+            sweep_rows(self.tiling, Scope.outermost(kernel), self._resolve)
+            self.after.append(self.tiling.merge)
+        elif shape.splits > 1:
             self.after.insert(0, self._split())
         else:
             looped = [axis for axis in fused.axes if self.tiles[axis].place == "loop"]

@@ -1,0 +1,78 @@
+"""Which dense layers are worth taking from the vendor's library."""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+
+from warpsmith.compiler.frontend.fx_tools import example
+from warpsmith.compiler.frontend.graph import LoweredGraph
+from warpsmith.compiler.ir.nodes import HALVES, Tensor, find
+from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.sweeps import FEWEST_ROWS
+from warpsmith.compiler.schedule.traits import TILE, Traits
+from warpsmith.measure.devices import describe
+
+LARGE_RESULT = 2**24  # elements: one more pass over them takes longer than calling a region
+_ACTIVATIONS = ("maximum", "minimum", "where", "exp", "exp2", "expm1", "tanh", "erf")
+
+
+class Layers:
+    def __init__(
+        self,
+        graph: LoweredGraph,
+        definitions: Sequence[Definition],
+        traits: Mapping[Tensor, Traits],
+        sizes: Sizes,
+    ) -> None:
+        self.graph, self.traits, self.sizes = graph, traits, sizes
+        self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for definition in (d for d in definitions if not traits[d.tensor].view):
+            for load in definition.loads:
+                self.readers[traits[load.value].base or load.value].append(definition.tensor)
+
+    def hidden(self, stages: Sequence[Stage], required: Container[Tensor]) -> set[Tensor]:
+        """The narrow layers that only a narrow loss reads. In its region they share its sweep."""
+        found = set()
+        for stage in stages:
+            (tensor, *others), products = stage.stores, self._products(stage)
+            if others or tensor in required or len(products) != 1 or not self._is_narrow(tensor):
+                continue
+            readers = [other for other in stages if other is not stage and tensor in other.reads]
+            regions = [other for other in readers if self.graph.homes.keys() & other.stores.keys()]
+            if len(regions) == 1 and self._is_head(regions[0]):
+                found.add(tensor)
+        return found
+
+    def _products(self, stage: Stage) -> list[Tensor]:
+        return [tensor for tensor in stage.inlined if self.traits[tensor].product]
+
+    def _is_narrow(self, tensor: Tensor) -> bool:
+        width = self.sizes(tensor.shape[-1]) if tensor.shape else 0
+        return 0 < width <= TILE and self.traits[tensor].count >= FEWEST_ROWS * width
+
+    def _is_head(self, stage: Stage) -> bool:
+        """It makes one number of one narrow product."""
+        products = self._products(stage)
+        return not stage.axes and len(products) == 1 and self._is_narrow(products[0])
+
+    def activation_pays(self, definitions: Sequence[Definition], outputs: Sequence[Tensor]) -> bool:
+        """True where Inductor would pass over a short product's result for the activation alone."""
+        products = [d for d in definitions if self.traits[d.tensor].product]
+        if len(products) != 1 or len(outputs) != 1:
+            return False
+        product, result = self.traits[products[0].tensor], self.traits[outputs[0]]
+        later = [d for d in definitions if self.traits[d.tensor].feeders and d is not products[0]]
+        value = example(self.graph.homes[outputs[0]])
+        device = describe(value.device)
+        return (
+            product.contraction <= SHORT_CONTRACTION
+            and result.count == product.count >= LARGE_RESULT
+            and products[0].body.value[1] in HALVES
+            and (device.capability == 90 or not device.is_gpu)
+            and bool(find([d.body for d in later], *_ACTIVATIONS))
+            and not any(d.body.op == "reduce" for d in later)
+            and all(self.traits[reader].product for reader in self.readers[outputs[0]])
+            # The gradients of a result much larger than its operands would compute it again.
+            and not (value.requires_grad and product.wide)
+        )
