@@ -8,6 +8,7 @@ from derivative.gradients import assert_trains, drawn, force_sweep, sweeps
 
 from warpsmith.compiler.claims import Claims
 from warpsmith.compiler.frontend.graph import LoweredGraph
+from warpsmith.compiler.schedule import turning
 from warpsmith.programs.workloads import WORKLOADS
 
 classifier, _ = WORKLOADS["shallow_net"]
@@ -49,6 +50,23 @@ def test_a_classifier_infers_in_one_kernel_and_a_merge(few_blocks):
 def test_a_regression_trains(few_blocks):
     *inputs, _ = network(256, 32, 64, 1, dtype=torch.float32)
     assert sweeps(assert_trains(regression, [*inputs, *drawn((256, 1), dtype=torch.float32)]))
+
+
+@pytest.mark.parametrize(("dtype", "copies"), [(torch.float32, 1), (torch.bfloat16, 0)])
+def test_weights_are_transposed_where_that_pays_and_are_never_stale(dtype, copies, monkeypatch):
+    monkeypatch.setattr(turning, "LEAST_WORK", 0)
+    monkeypatch.setattr(turning, "LEAST_REUSE", 64)
+
+    def stored_by_input(x, w, b):
+        return (x @ w + b).relu()
+
+    inputs = x, w, b = drawn((70, 40), (40, 24), (24,), dtype=dtype)
+    fast, backend = compiled(stored_by_input, "triton")
+    for update in (lambda: None, lambda: w.mul_(-2), lambda: w.data.add_(1)):
+        update()
+        truth = stored_by_input(x.double(), w.double(), b.double())
+        assert_agree(fast(*inputs), stored_by_input(*inputs), truth)
+    assert sum("lays out" in kernel.why for kernel in backend.regions[0].kernels()) == copies
 
 
 def claimed_from_inductor(function, *shapes, dtype=torch.bfloat16, trained=False):

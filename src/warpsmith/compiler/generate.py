@@ -34,6 +34,7 @@ from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling
 from warpsmith.compiler.schedule.sweep_space import MERGE, sweep_candidates
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import GpuTiling, Shape, TorchTiling
+from warpsmith.compiler.schedule.turning import turned_ahead
 from warpsmith.compiler.schedule.window_nest import has_windows
 from warpsmith.compiler.schedule.window_padding import padded_ahead
 from warpsmith.compiler.steps import HopperStep, Step
@@ -105,7 +106,12 @@ class Generator:
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
         if (fused, shape) not in self.lowerings:
             try:
-                self.lowerings[fused, shape] = lower(self._tiling(fused, shape), self.scratch)
+                copies: list[Fused] = []
+                rest = fused
+                if shape.turn:
+                    copies, rest = turned_ahead(fused, self.sizes, self.scratch)
+                lowered = lower(self._tiling(rest, shape), self.scratch)
+                self.lowerings[fused, shape] = dataclasses.replace(lowered, copies=copies)
             except Unsupported as why:
                 self.lowerings[fused, shape] = why
         found = self.lowerings[fused, shape]
@@ -137,7 +143,10 @@ class Generator:
         if isinstance(fused, Sweep):
             return sweep_candidates(self._lowered(fused, Shape()).kernel, self.sizes, self.device)
         tiling = GpuTiling(fused, self.sizes, Shape())
-        return gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
+        promising, last = gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
+        if may_split and turned_ahead(fused, self.sizes, str)[0]:
+            promising = [*(schedule.reshaped(turn=True) for schedule in promising[:3]), *promising]
+        return Candidates(promising, last)
 
     def candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
         if isinstance(windows := self.windows(fused), Windows):
@@ -153,7 +162,9 @@ class Generator:
         work = max(self.sizes.count({*kernel.grid, *dot.axes, dot.args[0]}) for dot in dots)
         if self.emitter == "hopper":
             return Candidates(hopper, triton.last_resort)
-        if rows < GROUP_ROWS or work < PIPELINED_WORK:
+        # A long, thin product has too few tiles to fill the GPU, unless its sum is split.
+        thin = _kind(kernel) == "product" and triton.promising[0].shape.splits > 1
+        if rows < GROUP_ROWS or work < PIPELINED_WORK or (thin and hopper[0].shape.splits == 1):
             return Candidates([*triton.promising, *hopper[:2]], triton.last_resort)
         rivals = [s for s in triton.promising if not s.shape.skip][:1]
         return Candidates([*hopper, *triton.promising[:2], *rivals], triton.last_resort)
@@ -288,7 +299,8 @@ def _require_gluon() -> None:
 def _around(
     lowered: Lowered, main: list[Step], helper: Callable[[Fused, str], list[Step]]
 ) -> list[Step]:
-    before = [step for part in lowered.before for step in helper(part, "summary")]
+    before = [step for part in lowered.copies for step in helper(part, "operand")]
+    before += [step for part in lowered.before for step in helper(part, "summary")]
     after = [step for part in lowered.after for step in helper(part, "merge")]
     return [*before, *main, *after, *(helper(lowered.apart, "") if lowered.apart else ())]
 
@@ -310,7 +322,7 @@ def _why(kernel: Kernel, role: str) -> str:
     if role:
         return {
             "summary": "finds what the next kernel may skip",
-            "operand": "lays out an operand for the next kernel's copy engine",
+            "operand": "lays out an operand for the next kernel",
             "merge": "merges the pieces of a split fold",
         }[role]
     plain = {

@@ -33,6 +33,7 @@ class Lowered:
     kernel: Kernel
     after: list[Fused]
     apart: Fused | None = None  # the columns' work, if it is left to a kernel of its own
+    copies: Sequence[Fused] = ()  # operands that are laid out for it first
 
 
 def lower(tiling: Tiling, scratch: Callable[[str], str]) -> Lowered:

@@ -28,8 +28,8 @@ _VECTOR_TILES = (
 )  # fmt: skip
 # (rows, warps, stages, blocks on a processor)
 _PRODUCT_TILES = (
-    (64, 8, 3, 1), (32, 4, 2, 2), (64, 4, 2, 2), (64, 8, 2, 2), (32, 4, 3, 3), (128, 8, 2, 1),
-    (32, 4, 1, 4), (16, 4, 1, 2),
+    (64, 8, 3, 1), (32, 4, 3, 2), (32, 8, 3, 2), (64, 4, 3, 2), (64, 16, 3, 1), (128, 8, 3, 1),
+    (16, 4, 3, 3), (16, 4, 1, 2),
 )  # fmt: skip
 # (rows, depth, warps, stages, blocks on a processor), where a product has a loop of its own
 _DEEP_TILES = (

@@ -27,6 +27,7 @@ class Shape:
     watch: bool = False  # a proof may rest on all blocks' totals: see `witnesses`
     band: int = 0  # rows a block, if the kernel is to fold `Fused.columns` too
     sweep: int = 0  # how many blocks share the rows of a `Sweep`
+    turn: bool = False  # operands are transposed ahead (`turning.py`)
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
     reread: bool = False  # the passes are arranged for the cache (`rereads.py`)
