@@ -128,7 +128,7 @@ def _schedule(
         known = dict(zip(plan.program.inputs, tensors, strict=True))
     if emitter in ("triton", "cuda") and options.emitter != "triton":
         plan.fused = join_windows(plan.fused, plan.sizes)
-    if emitter != "torch":
+    if emitter in ("triton", "cuda"):
         plan.fused = join_sweeps(plan.fused, plan.program.outputs, plan.sizes)
     search = Search(generator, options, known)
     for fused in plan.fused:
