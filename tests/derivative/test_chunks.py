@@ -80,7 +80,12 @@ def step(function, given):
         loss.backward()
 
 
-@pytest.mark.parametrize("name", LOSSES)
+QUICK = ("mean", "none", "shifted")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in LOSSES]
+)
 def test_a_loss_trains_without_its_logits(name, device):
     given = inputs(device, torch.bfloat16)
     fast, _ = compiled(LOSSES[name], "torch" if device == "cpu" else None)
@@ -120,7 +125,7 @@ def test_many_chunks_add_up_in_float32(device, monkeypatch):
     assert verdict.error <= verdict.eager_error * 1.2
 
 
-@pytest.mark.parametrize("rest", ["aten", "inductor"])
+@pytest.mark.parametrize("rest", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_other_lengths_take_the_same_graph(rest):
     fast, backend = compiled(shifted, rest=rest, dynamic=True)
     for length in (301, 170):

@@ -1,6 +1,7 @@
 """Backward kernels in each emitter, at sizes that fill no tile."""
 
 import pytest
+import torch
 from compiler.agreement import compiled
 from compiler.pipelined import PROGRAMS, assert_right, heads, piped, with_pipeline
 from compiler.test_hopper import hopper  # noqa: F401
@@ -8,10 +9,15 @@ from compiler.test_hopper import hopper  # noqa: F401
 import warpsmith
 from warpsmith.programs import workloads
 
-PIPELINED = [
-    "plain", "filled", "causal", "head_32", "head_80", "head_256", "softcap", "alibi", "gated",
-    "odd_bias", "key_bias", "mask", "rotated", "tokens_first", "latent", "statistics", "packed",
-]  # fmt: skip
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+PIPELINED = ["filled", "head_32", "softcap", "odd_bias"] + slow(
+    "plain", "causal", "head_80", "head_256", "alibi", "gated", "key_bias", "mask", "rotated",
+    "tokens_first", "latent", "statistics", "packed",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("name", PIPELINED)
@@ -23,6 +29,7 @@ def test_a_pipelined_gradient_is_right(name, hopper):  # noqa: F811
     assert_right(function, run, inputs, training=True, draws=2 * (hopper == "cuda"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"vectors": False}, {"alternate": True, "groups": 2}, {"overlap": True, "fold": 32}],
@@ -34,10 +41,17 @@ def test_another_pipeline_gives_the_same_gradient(changes, hopper):  # noqa: F81
     assert_right(workloads.causal, run, inputs, training=True)
 
 
-@pytest.mark.parametrize("name", ["causal", "softcap", "gated", "window", "distances"])
+@pytest.mark.parametrize("name", ["softcap", *slow("gated", "window", "distances")])
 def test_a_triton_gradient_is_right(name, device):
     function, make = PROGRAMS[name]
     fast, backend = compiled(function, "triton")
     verdict = warpsmith.verify(function, fast, tuple(make(device)), training=True, draws=0)
     assert verdict, verdict.reason
     assert {k.emitter for region in backend.regions for k in region.kernels()} == {"triton"}
+
+
+def test_large_float32_scores_are_redone_as_they_were(device):
+    inputs = [8 * x for x in heads(device, 77, 77, 24, torch.float32)]
+    fast, _ = compiled(workloads.causal, "triton")
+    verdict = warpsmith.verify(workloads.causal, fast, tuple(inputs), training=True, draws=0)
+    assert verdict, verdict.reason

@@ -30,11 +30,7 @@ def test_a_workload(name, device):
     assert backward_kernels(check(function, make(device, small=True), draws=1).regions)
 
 
-NAN_GRADIENTS = pytest.mark.xfail(strict=True, reason="at a NaN, amax and clamp differ from eager")
-CASES = [pytest.param(n, marks=NAN_GRADIENTS) if n == "nan_in_max" else n for n in NAMES]
-
-
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_case(name, device):
     case = importlib.import_module(f"cases.{name}")
     model = case.Model(*case.get_init_inputs()).to(device)

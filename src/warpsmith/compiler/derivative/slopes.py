@@ -94,7 +94,7 @@ def _extreme(e: Expr, a: Expr, b: Expr) -> list[Part]:
     if e.value == BLOCKS:  # told from the result, which may be all that is saved
         return [only(_not(at_most, e, b)), only(build.apply(at_most, e, b))]
     if e.value == PASSES:
-        return [only(_not(below, a, b)), only(build.apply(below, a, b))]
+        return [only(build.apply(at_most, b, a)), only(build.apply(below, a, b))]
     share = times(build.where(build.apply("eq", a, b), build.const(0.5, e.dtype), 1))
     return [share * only(_not(below, a, b)), share * only(_not(below, b, a))]
 

@@ -80,9 +80,9 @@ def _convert(handle: Any, target: Any) -> Any:
 @contextlib.contextmanager
 def _mended() -> Iterator[None]:
     builder, reduce = interpreter.InterpreterBuilder, interpreter.ReduceOps
-    cast, dot, apply, patch_tensor = (
+    cast, binary, apply, patch_tensor = (
         builder.cast_impl,
-        builder.create_dot,
+        builder.binary_op,
         reduce.apply_impl,
         interpreter._patch_lang_tensor,
     )
@@ -91,6 +91,17 @@ def _mended() -> Iterator[None]:
         if target.scalar.name in _HELD_AS_BITS:
             return _convert(source, target)
         return cast(self, _widen(source), target)
+
+    def create_dot(self: Any, a: Any, b: Any, total: Any, *_: Any) -> Any:
+        # As on tensor cores, a product and its transpose must round alike.
+        exact = _widen(a).data.astype(np.float64) @ _widen(b).data + total.data
+        return interpreter.TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
+
+    def binary_op(self: Any, *args: Any) -> Any:
+        result = binary(self, *args)  # a comparison would keep its operands' type
+        return (
+            interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        )
 
     def apply_impl(self: Any, tiles: Any) -> Any:
         ours = {"maximum": np.max, "minimum": np.min}.get(self.combine_fn.fn.__name__)
@@ -110,9 +121,8 @@ def _mended() -> Iterator[None]:
     with (
         mock.patch.object(builder, "cast_impl", cast_impl),
         mock.patch.object(builder, "create_fp_to_fp", lambda *args: cast_impl(*args[:3])),
-        mock.patch.object(
-            builder, "create_dot", lambda self, a, b, *rest: dot(self, _widen(a), _widen(b), *rest)
-        ),
+        mock.patch.object(builder, "create_dot", create_dot),
+        mock.patch.object(builder, "binary_op", binary_op),
         mock.patch.object(reduce, "apply_impl", apply_impl),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_lang_tensor),
         mock.patch.object(JITFunction, "__call__", call),

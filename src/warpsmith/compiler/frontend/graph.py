@@ -23,6 +23,7 @@ from torch.utils import _pytree as pytree
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.derivative.inverse import scatters
+from warpsmith.compiler.derivative.reverse import active_tensors
 from warpsmith.compiler.frontend.aten_memory import Memory
 from warpsmith.compiler.frontend.fx_tools import (
     SCALARS,
@@ -302,8 +303,12 @@ class LoweredGraph:
             definitions |= {d.tensor: dataclasses.replace(d, role="detached") for d in own}
             return
         sizes = Sizes(self.symbols.examples)
-        floats = ((d, load) for d in own for load in d.loads if load.dtype.is_floating_point)
-        if "embedding" in tracer.operations or any(scatters(*pair, sizes) for pair in floats):
+        sources = (n for n in node.all_input_nodes if is_plain(example(n)))
+        active = active_tensors(
+            own, [self.tensor_of(n, self.epoch) for n in sources if example(n).requires_grad]
+        )
+        loads = ((d, load) for d in own for load in d.loads if load.value in active)
+        if "embedding" in tracer.operations or any(scatters(*pair, sizes) for pair in loads):
             raise Unsupported("its gradient is a scatter")
 
     def _shield(self, node: fx.Node, changed: list[fx.Node], returns_it: bool) -> None:
