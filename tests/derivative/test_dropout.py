@@ -151,6 +151,7 @@ def test_both_passes_use_the_references_mask(name):
     assert not assert_regions_agree(function, leaves(*shapes(150)), "torch").left
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["built_in", "residual"])
 def test_dynamic_sizes(name):
     function, shapes = PROGRAMS[name]
@@ -234,12 +235,30 @@ def test_certain_rates_and_eval_mode(p, training):
 
 
 @pytest.mark.parametrize("rest", RESTS)
-def test_sites_and_calls_differ_and_a_checkpoint_replays(rest, device):
-    inputs = [x.detach().to(device).requires_grad_() for x in dropout_rng.get_inputs()]
-    dropout_rng.check(compiled(dropout_rng.Model(), None, rest)[0], inputs)
+def test_sites_and_calls_differ_and_a_checkpoint_replays(rest):
+    dropout_rng.check(compiled(dropout_rng.Model(), rest=rest)[0], dropout_rng.get_inputs())
 
 
-@pytest.mark.parametrize("rest", RESTS)
+@pytest.mark.gpu
+def test_each_replay_of_a_cuda_graph_has_a_new_mask():
+    fast, x = compiled(lambda x: F.dropout(x + 1, 0.5), None)[0], torch.zeros(64, 256).cuda()
+    fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = fast(x)
+    graph.replay()
+    first = result - 1
+    graph.replay()
+    assert sigmas(first) < 5 and sigmas(first * (result - 1)) < 5
+
+
+@pytest.mark.parametrize(
+    ("rest", "device"),
+    [
+        ("aten", "cpu"),
+        pytest.param("inductor", "cpu", marks=pytest.mark.slow),
+        pytest.param("inductor", "cuda", marks=pytest.mark.gpu),
+    ],
+)
 def test_layers_differ_and_the_random_state_decides(rest, device):
     def function(q, k, v):
         return by_hand(q, k, v), by_hand(q, k, v), checkpoint(by_hand, q, k, v, use_reentrant=False)

@@ -142,6 +142,22 @@ def test_kernel_means_what_pytorch_does(text, device):
     check(made(**given), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("text", [text for text in CASES if "float16" not in text])
+def test_gradients_match_finite_differences(text):
+    made, given, _ = prepare(text, torch.float64)
+    names = [name for name, x in given.items() if getattr(x, "dtype", None) == torch.float64]
+
+    def finite(*tensors):
+        results = made(**given | dict(zip(names, tensors, strict=True)))
+        results = results if isinstance(results, tuple) else (results,)
+        return tuple(y.clamp(min=-1e3) for y in results)
+
+    if names:
+        inputs = [given[name].requires_grad_() for name in names]
+        assert torch.autograd.gradcheck(finite, inputs, fast_mode=True)
+
+
 FUNCTIONS = {
     **{
         name: getattr(torch, name)

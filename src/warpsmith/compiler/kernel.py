@@ -32,8 +32,8 @@ class _Call:
 class Kernel:
     """Call it with one keyword argument for each input. It returns what no later line reads.
 
-    `reference` is the same math in plain PyTorch. It serves second derivatives, and runs instead
-    inside `torch.compile`, whose back end then sees the operations.
+    `reference` is the same math in plain PyTorch. It serves second derivatives and `torch.func`,
+    and runs instead inside `torch.compile`, whose back end then sees the operations.
     """
 
     def __init__(self, text: str | bytes, options: Options | None = None, file: str = "") -> None:

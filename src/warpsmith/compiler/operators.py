@@ -53,12 +53,13 @@ def _define(
 
 
 def define_differentiable(
-    name: str, passes: Passes, announce: Callable[[tuple[Any, ...]], None]
+    name: str, passes: Passes, attached: Sequence[int], announce: Callable[[tuple[Any, ...]], None]
 ) -> Any:
     """It takes what the source program takes, and returns what is saved after its outputs."""
     source, pair, backward = passes.source, passes.pair, passes.backward
     texts = (fingerprint(part.program) for part in (passes.forward, backward))
-    name = f"{name}_{cache.digest(*texts, str((pair.reads, pair.gradients)))[:8]}"
+    moving = sorted({*pair.differentiable, *attached})
+    name = f"{name}_{cache.digest(*texts, str((pair.reads, pair.gradients, moving)))[:8]}"
     if name in _defined:
         return getattr(torch.ops.warpsmith, name).default
 
@@ -73,9 +74,7 @@ def define_differentiable(
         sizes = sizes_of(*inputs)
         ctx.numbers = [sizes[size] for size in backward.extra_sizes]
         ctx.save_for_backward(*(inputs[0][n] for n in pair.reads), *(output[n] for n in pair.keeps))
-        ctx.mark_non_differentiable(
-            *(x for n, x in enumerate(output) if n not in pair.differentiable)
-        )
+        ctx.mark_non_differentiable(*(x for n, x in enumerate(output) if n not in moving))
 
     def differentiate(ctx: Any, seeds: Sequence[torch.Tensor]) -> tuple[Any, Any]:
         given = [*ctx.saved_tensors, *(seeds[n] for n in pair.differentiable)]

@@ -48,6 +48,7 @@ class Region:
         self.reference, self.why, self.device = reference, why, device
         self.examples: list[Any] = []  # meta tensors and integers like those that were traced
         self.origins: list[str] = []  # the names of the nodes that supply its tensors
+        self.attached: tuple[int, ...] = ()  # the outputs that require grad in eager
         self.sources = list(dict.fromkeys(d.source for d in program.definitions if d.source))
 
     @property
@@ -65,7 +66,7 @@ class Region:
     def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
         self.announce(args)
         with labelled(self.name):
-            return self.trainable(args, self.reference)
+            return self.trainable(args, self.reference, self.attached)
 
     def kernels(self) -> list[KernelInfo]:
         """Those of its gradients too."""
@@ -76,7 +77,7 @@ class Region:
 
     def as_operator(self, wanted: Mapping[int, Order], sizes: Mapping[str, int]) -> Any:
         """The region as an operator, with gradients for the `wanted` inputs at sizes like these."""
-        passes = self.trainable.derived(wanted, sizes, self.device) if wanted else None
-        if passes is None or not passes.pair.differentiable:
+        if not wanted:
             return operators.define(self.name, self.compiled, self)
-        return operators.define_differentiable(self.name, passes, self.announce)
+        passes = self.trainable.derived(wanted, sizes, self.device)
+        return operators.define_differentiable(self.name, passes, self.attached, self.announce)

@@ -173,11 +173,11 @@ def _prepare(graph: LoweredGraph, claims: Claims, claim: Claim, options: Options
         *(_like(example(node)) for node in inputs),
         *map(graph.symbols.examples.get, extra),
     ]
-    trained = any(example(home).requires_grad for home in homes)
+    region.attached = tuple(n for n, home in enumerate(homes) if example(home).requires_grad)
     wanted = {
         n: order_of(like.shape, like.stride())
         for n, (node, like) in enumerate(zip(inputs, region.examples, strict=False))
-        if trained and example(node).requires_grad
+        if region.attached and example(node).requires_grad
     }
     planned = {f"n{n}": claims.sizes.values[name] for n, name in enumerate(names)}
     suppliers = [graph.suppliers[name] for name in extra]

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.chunked import Chunked
@@ -19,6 +20,7 @@ from warpsmith.compiler.schedule.sizes import Sizes, order_of
 
 Results = tuple[torch.Tensor, ...]
 MOST_SIGNATURES = 1024
+_SETTINGS = (None,) * 5  # the gradients of what `_Differentiated` takes before its tensors
 _deriving = threading.RLock()
 _trainables: weakref.WeakValueDictionary[int, "Trainable"] = weakref.WeakValueDictionary()
 
@@ -58,7 +60,8 @@ class Passes:
 class Trainable:
     """Calls a program so that autograd can differentiate it.
 
-    `reference` takes the same arguments and is plain PyTorch. It serves second derivatives.
+    `reference` takes the same arguments and is plain PyTorch. It serves second derivatives,
+    forward mode and `torch.func`. The `attached` outputs require grad even if theirs is always zero.
     """
 
     def __init__(self, compiled: Compiled) -> None:
@@ -66,7 +69,11 @@ class Trainable:
         self.passes: dict[object, Passes] = {}
         self._by_call: dict[object, tuple[Passes, dict[str, int]]] = {}
 
-    def __call__(self, args: Sequence[Any], reference: Callable[..., Results]) -> Results:
+    def __call__(
+        self, args: Sequence[Any], reference: Callable[..., Results], attached: Collection[int] = ()
+    ) -> Results:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return reference(*args)
         count = len(self.compiled.program.inputs)
         tensors = args[:count]
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
@@ -80,14 +87,14 @@ class Trainable:
                 n: order_of(t.shape, t.stride()) for n, t in enumerate(tensors) if t.requires_grad
             }
             found = self._by_call[key] = self.derived(wanted, sizes, tensors[0].device), sizes
-        if not found[0].pair.differentiable:
+        if not found[0].pair.differentiable and not attached:
             return self.compiled(*args)
         # An input that backward does not read may be written to before then. A view of this kind
         # has its own count of writes, so autograd does not object.
         reads = found[0].pair.reads
         unread = [t for n, t in enumerate(tensors) if n not in reads and not t.is_inference()]
         given = [t if n in reads else _uncounted(t) for n, t in enumerate(tensors)]
-        return _Differentiated.apply(*found, reference, _Writes(unread), *given)  # type: ignore[no-any-return,no-untyped-call]
+        return _Differentiated.apply(*found, reference, attached, _Writes(unread), *given)  # type: ignore[no-any-return,no-untyped-call]
 
     def derived(
         self, wanted: Mapping[int, Order], sizes: Mapping[str, int], device: torch.device
@@ -149,6 +156,7 @@ class _Differentiated(torch.autograd.Function):
         passes: Passes,
         sizes: dict[str, int],
         reference: Callable[..., Results],
+        attached: Collection[int],
         inputs_written: _Writes,
         *tensors: torch.Tensor,
     ) -> Results:
@@ -158,9 +166,8 @@ class _Differentiated(torch.autograd.Function):
         ctx.inputs_written = inputs_written
         ctx.results_written = _Writes([outputs[n] for n in pair.keeps if n < len(outputs)])
         ctx.save_for_backward(*tensors, *(results[n].data for n in pair.keeps))
-        ctx.mark_non_differentiable(
-            *(x for n, x in enumerate(outputs) if n not in pair.differentiable)
-        )
+        moving = {*pair.differentiable, *attached}
+        ctx.mark_non_differentiable(*(x for n, x in enumerate(outputs) if n not in moving))
         return outputs
 
     @staticmethod
@@ -169,20 +176,26 @@ class _Differentiated(torch.autograd.Function):
         count = len(passes.source.program.inputs)
         tensors, kept = saved[:count], saved[count:]
         seeds = tuple(seeds[n] for n in pair.differentiable)
-        if (torch.is_grad_enabled() or ctx.results_written) and ctx.inputs_written:
+        plainly = torch.is_grad_enabled() or any(map(_is_batched, seeds))
+        if (plainly or ctx.results_written) and ctx.inputs_written:
             raise InputError(
                 "an input of a fused region was changed in place, so the region cannot be run "
                 "again for its gradient: write to a copy instead"
             )
-        if torch.is_grad_enabled():
-            return None, None, None, None, *_by_reference(ctx, tensors, seeds)
+        if plainly and seeds:
+            return *_SETTINGS, *_by_reference(ctx, tensors, seeds)
         if ctx.results_written:
             results = run_with(passes.forward, tensors, ctx.sizes)
             kept = [results[n] for n in pair.keeps]
         given = [*(tensors[n] for n in pair.reads), *kept, *seeds]
         with labelled("backward"):
             results = run_with(passes.backward, given, ctx.sizes)
-        return None, None, None, None, *passes.gradients(results)
+        return *_SETTINGS, *passes.gradients(results)
+
+
+def _is_batched(seed: torch.Tensor) -> bool:
+    """True under `vmap`, as for a Jacobian: no kernel can read such a tensor."""
+    return not torch._C._has_storage(seed)
 
 
 def _by_reference(
@@ -191,12 +204,15 @@ def _by_reference(
     """Gradients that can be differentiated again, at eager's cost in time and memory."""
     pair, source = ctx.passes.pair, ctx.passes.source
     # Views keep apart two inputs that are one tensor, or of which one was made from the other.
-    tensors = [tensor.view_as(tensor) for tensor in tensors]
-    results = ctx.reference(*tensors, *(ctx.sizes[name] for name in source.extra_sizes))
+    with torch.enable_grad():
+        tensors = [tensor.view_as(tensor) for tensor in tensors]
+        results = ctx.reference(*tensors, *(ctx.sizes[name] for name in source.extra_sizes))
     outputs, wanted = (
         [results[n] for n in pair.differentiable],
         [tensors[n] for n in pair.gradients],
     )
-    found = torch.autograd.grad(outputs, wanted, seeds, create_graph=True, allow_unused=True)
+    found = torch.autograd.grad(
+        outputs, wanted, seeds, create_graph=torch.is_grad_enabled(), allow_unused=True
+    )
     gradients = dict(zip(pair.gradients, found, strict=True))
     return [gradients.get(n) for n in range(len(tensors))]

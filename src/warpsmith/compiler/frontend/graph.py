@@ -95,6 +95,7 @@ class LoweredGraph:
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
         self._memory = Memory(graph)
         self._misled = False
+        self._grad_enabled = torch.is_grad_enabled()
         self._fake_mode = detect_fake_mode(
             [t for node in graph.nodes for t in example_tensors(node)]
         )
@@ -105,15 +106,14 @@ class LoweredGraph:
             if name := self.symbols.supply(example(node)):
                 self.suppliers[name] = node
         entered: dict[fx.Node, Any] = {}
-        grad = torch.is_grad_enabled()
         try:
             for node in list(self.graph.nodes):
                 self.positions[node] = len(self.builder.definitions)
                 if node.target in (_enter_autocast, _exit_autocast):
                     self._switch_autocast(node, entered)
                 elif node.target is torch._C._set_grad_enabled:
-                    self.epoch += grad != node.args[0]
-                    grad = bool(node.args[0])
+                    self.epoch += self._grad_enabled != node.args[0]
+                    self._grad_enabled = bool(node.args[0])
                 elif node.op.startswith("call_"):
                     self._lower_call(node)
                 self._memory.add(node)
@@ -299,7 +299,9 @@ class LoweredGraph:
             return
         definitions = self.builder.definitions
         own = list(definitions.values())[self.positions[node] :]
-        if not any(tensor.requires_grad for tensor in example_tensors(node)):
+        # A fake also requires grad if a later write makes it, so that alone does not tell.
+        stops = not self._grad_enabled or tracer.operations == ["detach"]
+        if stops or not any(tensor.requires_grad for tensor in example_tensors(node)):
             definitions |= {d.tensor: dataclasses.replace(d, role="detached") for d in own}
             return
         sizes = Sizes(self.symbols.examples)
@@ -317,6 +319,8 @@ class LoweredGraph:
         simple = len(changed) == 1 and returns_it and _dense_order(example(target)) is not None
         if not simple or self._memory.is_seen_after(target, node):
             raise Unsupported("it changes a tensor that others see")
+        if example(target).requires_grad and not self._grad_enabled:
+            raise Unsupported("it changes a tensor without autograd's knowledge")
         with self.graph.inserting_before(node):
             copy = self.graph.call_method("clone", (target,))
         copy.meta["example_value"] = example(target)
@@ -357,5 +361,7 @@ class LoweredGraph:
         merged = self.builder.define(
             tensor.shape, tensor.dtype, lambda *at: inner.at(outer.at(at).args)
         )
-        definitions[merged] = dataclasses.replace(definitions[merged], role=outer.role)
+        definitions[merged] = dataclasses.replace(
+            definitions[merged], role=outer.role or inner.role
+        )
         return self._without_inner_views(merged, node)
