@@ -3,7 +3,6 @@
 import gc
 from contextlib import nullcontext
 
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 from warpsmith.compiler.backend import watch_regions
 from warpsmith.compiler.kernel import kernel
-
 
 RESTS = ["aten", pytest.param("inductor", marks=pytest.mark.slow)]
 ATTENTION = """

@@ -61,7 +61,7 @@ class Trainable:
     """Calls a program so that autograd can differentiate it.
 
     `reference` takes the same arguments and is plain PyTorch. It serves second derivatives,
-    forward mode and `torch.func`. The `attached` outputs require grad even if theirs is always zero.
+    forward mode and `torch.func`. The `attached` outputs require grad even where it is zero.
     """
 
     def __init__(self, compiled: Compiled) -> None:

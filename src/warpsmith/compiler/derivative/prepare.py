@@ -98,7 +98,7 @@ def unscale_peaks(
         axis, term = definition.body.args
         (term,) = inline([term], inside, sizes)
         core = unscale(term)[0]
-        if core is not term:
+        if core is not term and definition.body.value[0] in ("max", "min"):  # a place has no scale
             top = build.reduce(definition.body.value[0], axis, core)
             bare = sheet.define(definition.axes, top, definition.source)
             sheet.change(peak, body=rescale(term, bare))
