@@ -55,3 +55,10 @@ def test_large_float32_scores_are_redone_as_they_were(device):
     fast, _ = compiled(workloads.causal, "triton")
     verdict = warpsmith.verify(workloads.causal, fast, tuple(inputs), training=True, draws=0)
     assert verdict, verdict.reason
+
+
+@pytest.mark.parametrize("name", ["contrastive", *slow("loss")])
+def test_a_deep_products_gradient_is_right(name, hopper):  # noqa: F811
+    function, make = PROGRAMS[name]
+    inputs = make(hopper)
+    assert_right(function, piped(function, inputs, training=True)[0], inputs, training=True)

@@ -281,7 +281,7 @@ class _Cut:
         return Chunks(
             program,
             self._program(sheet.needed(early, program.inputs), early),
-            Program(tuple(given), tuple(inside), tuple(results)),
+            Program(tuple(given), tuple(inside), tuple(results), exact=program.exact),
             self._program(later, last),
             self.length,
             build.mul(width, itemsize),

@@ -14,10 +14,12 @@ from warpsmith.compiler.schedule.traits import TILE, traits_of
 class Matrices:
     """`every` has the products that are reduced as they are made, and all that is as large.
 
-    Those that are `deep` cost too much to compute for each use: see `chunks.py`.
+    Some products have no batch: they are `plain`. Of these, the `deep` cost too much to compute for
+    each use: see `chunks.py`.
     """
 
     every: set[Tensor]
+    plain: list[Tensor]
     deep: list[Tensor]
 
 
@@ -26,20 +28,24 @@ def find_matrices(
 ) -> Matrices:
     traits = traits_of(definitions, sizes)
     reduced = {f for t in reduced_as_made(definitions, traits) for f in traits[t].feeders}
-    found = Matrices(set(), [])
+    largest = max(traits[d.tensor].count for d in definitions if d.tensor in outputs)
+    found = Matrices(set(), [], [])
     for definition in definitions:
         tensor, own = definition.tensor, traits[definition.tensor]
         read = [traits[x.value].count for x in definition.loads if x.value in found.every]
         if definition.body.op == "reduce":
             made = tensor in reduced and not read
-            is_matrix = tensor not in outputs and (made or (own.wide and bool(own.sources)))
+            # Beside a result as large, saving a product costs less than redoing it.
+            wide = own.wide and bool(own.sources) and not (own.product and own.count < 2 * largest)
+            is_matrix = tensor not in outputs and (made or wide)
         else:
-            spread = own.wide and not own.view and own.count >= TILE
+            spread = own.wide and not own.view and own.count >= TILE and own.feeders <= found.every
             is_matrix = spread or own.count * 2 > max(read, default=2 * own.count)
         if is_matrix:
             found.every.add(tensor)
-        if is_matrix and own.product and own.contraction > TILE and all(own.product.sides):
+        if is_matrix and own.product and all(own.product.sides):
             left, right = own.product[:2]
             if left.axes & right.axes == {definition.body.args[0]}:
-                found.deep.append(tensor)
+                found.plain.append(tensor)
+                found.deep += [tensor] * (own.contraction > TILE)
     return found

@@ -21,7 +21,7 @@ ALIGNMENT = 64  # columns
 def straighten(sheet: Sheet, outputs: Sequence[Tensor], sizes: Sizes) -> None:
     while _sink_a_view(sheet, outputs, sizes):
         pass
-    for product in find_matrices(sheet.needed(outputs), outputs, sizes).deep:
+    for product in find_matrices(sheet.needed(outputs), outputs, sizes).plain:
         _Flattening(sheet, product).run(sheet.needed(outputs))
 
 

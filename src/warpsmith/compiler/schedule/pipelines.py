@@ -49,6 +49,10 @@ _DEEP_PRODUCTS: Table = (
     (256, 4, _PLAIN(2)), (256, 4, Pipeline(2, overlap=False)), (128, 4, _PLAIN(2)),
     (128, 4, _PLAIN(3)), (128, 3, _PLAIN(2)), (64, 4, _PLAIN(2)), (64, 2, _PLAIN(2)),
 )  # fmt: skip
+_DEEP_WITH_STATISTICS: Table = (
+    (128, 4, _BOTH(2)), (128, 4, _BOTH(3)), (256, 3, _BOTH(2)), (128, 4, _BOTH(2, alternate=True)),
+    (64, 2, _BOTH(2)),
+)  # fmt: skip
 
 
 def pipeline_candidates(
@@ -116,7 +120,7 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
         (sizes(a) for d in dots for a in d.axes if kernel.tiles[a].knob == "whole"), default=0
     )
     if "depth" in knobs:
-        table = _DEEP_PRODUCTS
+        table = _DEEP_WITH_STATISTICS if _column_vectors(kernel, "cols") > 1 else _DEEP_PRODUCTS
     elif "fold" not in knobs:
         table = _SINGLE_FOLDS
     elif _products_of_a_tile(kernel) > 1 or _has_column_statistics(kernel):
@@ -139,11 +143,14 @@ def _products_of_a_tile(kernel: Kernel) -> int:
 
 def _has_column_statistics(kernel: Kernel) -> bool:
     """True for a sum of products that needs no repairs, since its weights come from memory."""
-    loads = [x for x in find(kernel.exprs(), "load") if x.value.dtype == torch.float32]
-    knobs = ([kernel.tiles[axis].knob for axis in kernel.dims(x.axes)] for x in loads)
     looped = [s for loop in walk(kernel.body) if isinstance(loop, Loop) for s in loop.body]
     repairs = find([e for statement in looped for e in exprs_of(statement)], "across")
-    return ["fold"] in knobs and not repairs
+    return _column_vectors(kernel, "fold") > 0 and not repairs
+
+
+def _column_vectors(kernel: Kernel, knob: str) -> int:
+    loads = [x for x in find(kernel.exprs(), "load") if x.value.dtype == torch.float32]
+    return [[kernel.tiles[a].knob for a in kernel.dims(x.axes)] for x in loads].count([knob])
 
 
 def _with_splits(

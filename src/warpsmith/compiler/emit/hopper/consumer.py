@@ -7,7 +7,7 @@ import torch
 
 from warpsmith.compiler.emit.hopper.operands import wave
 from warpsmith.compiler.emit.hopper.partition import Partition
-from warpsmith.compiler.emit.hopper.rings import Ring
+from warpsmith.compiler.emit.hopper.rings import AFTER_ALL, Ring
 from warpsmith.compiler.emit.hopper.sweeps import (
     Check,
     Sweep,
@@ -273,11 +273,14 @@ class Consumer(Partition):
             if isinstance(unit, Sweep):
                 self._sweep(unit, opening, closing)
                 continue
+            lasting = [ring for ring in closing if ring.last_wave == AFTER_ALL]
+            closing = [ring for ring in closing if ring not in lasting]
             self._products(unit, opening, closing, level is not None)
             if isinstance(unit, Check):
                 self._check(unit)
             else:
                 self.statements([unit])
+            self._release(lasting)
 
     def _check(self, check: Check) -> None:
         sorting, dims = check.sweep.sorting, (self.rows,)

@@ -55,8 +55,8 @@ class Operands:
 
     def vector_box(self, load: Expr) -> Box | None:
         dims = self.kernel.dims(load.axes)
-        looped = len(dims) == 1 and self.kernel.tiles[dims[0]].knob == "fold"
-        return vector_box(load, dims[0], self.blocks, self.sizes) if looped else None
+        across = len(dims) == 1 and self.kernel.tiles[dims[0]].knob in ("fold", "cols")
+        return vector_box(load, dims[0], self.blocks, self.sizes) if across else None
 
     def operand_box(self, operand: Expr) -> Box | None:
         dims = self.kernel.dims(operand.axes)

@@ -12,6 +12,7 @@ from warpsmith.compiler.ir.nodes import Expr, postorder
 from warpsmith.compiler.schedule.space import Pipeline
 from warpsmith.compiler.schedule.tiles import PIECE, Let, Store
 
+AFTER_ALL = 99  # the last wave of a ring that its statement needs to the end
 SPARE_BYTES = 2048  # for barriers, mail, and the arguments of each partition
 REDUCTION_BYTES = 16  # for each column of a tile that is reduced across a group's four warps
 
@@ -118,7 +119,9 @@ class Memory:
             own = self._buffer(name, feed.args[0] if operand else feed)
             ring.buffers[feed] = ring.buffers.get(twins[0], own)
             self.rings[feed] = ring
-        if self.pipeline.vectors and not self.pipeline.overlap and len(units) == 1 and not inner:
+        if self.pipeline.vectors and not around and isinstance(units[-1], Store):
+            self._add_last_vectors(units)
+        elif self.pipeline.vectors and not self.pipeline.overlap and len(units) == 1 and not inner:
             self._add_vectors(units, [ring for ring in together.values() if not ring.kept])
         for unit in units:
             if isinstance(unit, Sweep):
@@ -139,6 +142,16 @@ class Memory:
             ):
                 spanning[0].buffers[load] = Buffer(f"tiles{len(self.rings)}", box, 1)
                 self.rings[load] = spanning[0]
+
+    def _add_last_vectors(self, units: Sequence[Unit]) -> None:
+        """Those that only an item's last store reads have a ring of their own."""
+        ring = Ring(f"ring{len(self.all_rings())}", None, 0, {}, last_wave=AFTER_ALL)
+        earlier = {*postorder(exprs_in(units[:-1])), *self.rings}
+        for load in postorder(exprs_in(units[-1:]), lambda e: e.op != "shared"):
+            read = load.op == "load" and load.value not in self.written and load not in earlier
+            if read and (box := self.operands.vector_box(load)):
+                ring.buffers[load] = Buffer(f"tiles{len(self.rings)}", box, 1)
+                self.rings[load] = ring
 
     def allot(self, stages: int, limit: int) -> None:
         """Loops come first, then results, then a second slot for what each item starts with."""

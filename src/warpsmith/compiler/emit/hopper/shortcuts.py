@@ -24,6 +24,7 @@ def shortcut(rows: Expr, kernel: Kernel, sizes: Sizes, expr: Expr) -> Expr | Non
         (None if sizes.exact else _fused_exponent(expr))
         or _one_test_for_ties(expr)
         or _against_lanes(expr, rows, kernel, sizes)
+        or _label_against_lanes(expr, rows, kernel, sizes)
     )
 
 
@@ -45,6 +46,19 @@ def _against_lanes(expr: Expr, rows: Expr, kernel: Kernel, sizes: Sizes) -> Expr
     start, lane = (node(part, (dims[1],), torch.int32) for part in ("start", "lane"))
     left = build.add(build.cast(rest, torch.int32), build.mul(start, step.value))
     return build.apply(expr.op, left, build.mul(lane, -step.value))
+
+
+def _label_against_lanes(expr: Expr, rows: Expr, kernel: Kernel, sizes: Sizes) -> Expr | None:
+    """The same for `j == label[i]`, which would otherwise compare 64 bits."""
+    dims = kernel.dims(expr.axes)
+    if expr.op != "eq" or len(dims) != 2 or dims[0] is not rows or dims[1] not in expr.args:
+        return None
+    label = expr.args[expr.args[0] is dims[1]]
+    if dims[1] in label.axes or not sizes.holds(build.apply("lt", dims[1].extent, 2**30)):
+        return None
+    label = build.apply("minimum", build.apply("maximum", label, -1), 2**30 + 2**20)
+    start, lane = (node(part, (dims[1],), torch.int32) for part in ("start", "lane"))
+    return build.apply("eq", build.sub(build.cast(label, torch.int32), start), lane)
 
 
 def _fused_exponent(expr: Expr) -> Expr | None:
