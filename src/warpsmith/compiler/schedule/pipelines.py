@@ -13,7 +13,7 @@ from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.operands import page_steps
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import SPLITS, Lowerer, Pipeline, Schedule, gpu_blocks
-from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_of, walk
+from warpsmith.compiler.schedule.tiles import Kernel, Knob, Loop, exprs_of, walk
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import Device
 
@@ -148,7 +148,7 @@ def _has_column_statistics(kernel: Kernel) -> bool:
     return _column_vectors(kernel, "fold") > 0 and not repairs
 
 
-def _column_vectors(kernel: Kernel, knob: str) -> int:
+def _column_vectors(kernel: Kernel, knob: Knob) -> int:
     loads = [x for x in find(kernel.exprs(), "load") if x.value.dtype == torch.float32]
     return [[kernel.tiles[a].knob for a in kernel.dims(x.axes)] for x in loads].count([knob])
 
