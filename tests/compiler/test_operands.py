@@ -178,7 +178,7 @@ def test_math_reads_fp8_pages_of_a_size_that_the_plan_fixes():
             for t in (BF16, torch.float64)
         )
         assert_agree([attend(**arguments), attend.reference(**arguments)], [eager] * 2, [truth] * 2)
-    (program,) = attend._compiled.values()
+    (program,) = (trainable.compiled for trainable in attend._compiled.values())
     assert [len(plan.fused) for _, plan in program.plans] == [1, 1]
     assert [page in plan.fixed.values() for page, (_, plan) in zip((8, 12), program.plans)] == [
         1,

@@ -4,7 +4,7 @@ import pytest
 import torch
 from compiler.agreement import compiled
 from compiler.pipelined import PROGRAMS, assert_right, heads, piped, with_pipeline
-from compiler.test_hopper import hopper  # noqa: F401
+from compiler.test_hopper import hopper, require_hopper  # noqa: F401
 
 import warpsmith
 from warpsmith.programs import workloads
@@ -62,3 +62,17 @@ def test_a_deep_products_gradient_is_right(name, hopper):  # noqa: F811
     function, make = PROGRAMS[name]
     inputs = make(hopper)
     assert_right(function, piped(function, inputs, training=True)[0], inputs, training=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["causal", "gated_pair_bias"])
+def test_gradients_repeat_bit_for_bit_with_the_gpu_full(name):
+    require_hopper()
+    function, make = workloads.WORKLOADS[name]
+    inputs = [x.requires_grad_() for x in make("cuda")]
+    result = piped(function, inputs, training=True)[0](*inputs)
+    seed = torch.randn_like(result)
+    first = torch.autograd.grad(result, inputs, seed, retain_graph=True)
+    for _ in range(200):
+        again = torch.autograd.grad(result, inputs, seed, retain_graph=True)
+        assert all(map(torch.equal, first, again))
