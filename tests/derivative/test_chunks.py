@@ -133,3 +133,11 @@ def test_other_lengths_take_the_same_graph(rest):
         verdict = warpsmith.verify(shifted, fast, given, training=True, draws=0)
         assert verdict, verdict.reason
     assert backend.graphs == 1
+
+
+@pytest.mark.parametrize("length", [12, LENGTH])
+def test_a_batch_with_every_label_ignored_has_zero_gradients(length):
+    x, w, b, labels = inputs("cpu", torch.float32, length)
+    loss = compiled(plain)[0](x.requires_grad_(), w.requires_grad_(), b, labels.fill_(-100))
+    assert loss.isnan()
+    assert not any(gradient.any() for gradient in torch.autograd.grad(loss, [x, w]))

@@ -121,7 +121,7 @@ class Reverse:
         of_term: bool,
         kind: responses.Kind,
     ) -> None:
-        part = gradient * times(response.rate, response.number)
+        part = gradient * _opened(response.rate) * times(response.number)
         if response.kind == "scale":
             part *= times(own_load(definition))
         if kind == "scale":
@@ -249,6 +249,19 @@ class Reverse:
         )
         load = self._new(kept, total, tensor.dtype if narrow else dtype, matrix)
         return outside * times(load)
+
+
+def _opened(rate: Expr) -> Part:
+    """With its masks as masks, which hold back the infinite gradient of a mean of nothing."""
+    if rate.op == "mul":
+        return _opened(rate.args[0]) * _opened(rate.args[1])
+    if rate.op == "where" and not rate.on_host:
+        test, chosen, other = rate.args
+        if build.is_const(other, 0):
+            return only(test) * _opened(chosen)
+        if build.is_const(chosen, 0):
+            return only(build.apply("not", test)) * _opened(other)
+    return times(rate)
 
 
 def _is_number(value: Expr) -> Expr:
