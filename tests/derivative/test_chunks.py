@@ -35,6 +35,16 @@ def with_z_loss(x, w, b, labels):
     return F.cross_entropy(logits, labels.flatten()) + 0.1 * logits.logsumexp(-1).square().mean()
 
 
+def adapted(x, w, b, labels):
+    x = x.flatten(0, 1)
+    return F.cross_entropy(x @ w.T + x[:, :8].tanh() @ w[:, :8].tanh().T, labels.flatten())
+
+
+def distilled(x, w, b, labels):
+    x = x.flatten(0, 1)
+    return F.kl_div((x @ w.T).log_softmax(-1), (x.sin() @ w.sin().T).softmax(-1), reduction="sum")
+
+
 LOSSES = {
     "mean": plain,
     "sum": lambda *xs: plain(*xs, reduction="sum"),
@@ -45,6 +55,8 @@ LOSSES = {
     "capped": capped,
     "picked": lambda x, w, b, y: F.linear(x, w).log_softmax(-1).gather(-1, y.abs()[..., None]),
     "z_loss": with_z_loss,
+    "adapted": adapted,
+    "distilled": distilled,
     "two_sided": lambda x, w, b, labels: workloads.contrastive(
         x.flatten(0, 1), w[: BATCH * LENGTH]
     ),
@@ -80,7 +92,7 @@ def step(function, given):
         loss.backward()
 
 
-QUICK = ("mean", "none", "shifted")
+QUICK = ("mean", "none", "shifted", "adapted")
 
 
 @pytest.mark.parametrize(
@@ -115,6 +127,17 @@ def test_only_a_scalar_with_range_to_spare_is_differentiated_ahead(dtype, reduct
     (passes,) = backend.regions[0].trainable.passes.values()
     parts = (passes.forward, passes.backward)
     assert [isinstance(part, chunked.Chunked) for part in parts] == [ahead, not ahead]
+
+
+@pytest.mark.parametrize("loss", [shifted, distilled])
+def test_a_chunk_stores_aligned_matrices_in_16_bits(loss):
+    fast, backend = compiled(loss)
+    step(fast, inputs("cpu", torch.bfloat16))
+    (passes,) = backend.regions[-1].trainable.passes.values()
+    cut = passes.pair.forward
+    stored = [d.tensor for d in cut.each.definitions if d.role == "stored"]
+    assert {(tensor.shape[1].value, tensor.dtype) for tensor in stored} == {(1024, torch.bfloat16)}
+    assert any(len(total.parts) == 2 for total in cut.totals)  # the weight's, added in place
 
 
 def test_many_chunks_add_up_in_float32(device, monkeypatch):

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.derivative.reshaping import pad_columns
 from warpsmith.compiler.derivative.sheet import (
@@ -18,6 +20,7 @@ from warpsmith.compiler.derivative.sheet import (
     is_permutation,
     is_view,
     read_from_outside,
+    readers_of,
 )
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, postorder
@@ -77,6 +80,8 @@ def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> P
     sheet = Sheet(program.definitions, iter(range(10**6, 10**7)))
     deep = [tensor for tensor in deep if tensor in sheet]
     large = [tensor for tensor in deep if is_large(tensor, sizes)]
+    _narrow_operands(sheet, _following(sheet, deep))
+    large += _beside(sheet, large)
     matrices = _following(sheet, large)
     _store_operands(sheet, deep, once)
     reason = Unsupported("its matrices are small")
@@ -101,6 +106,29 @@ def _following(sheet: Sheet, products: Sequence[Tensor]) -> set[Tensor]:
     return found
 
 
+def _beside(sheet: Sheet, large: Sequence[Tensor]) -> list[Tensor]:
+    """Shallow products of the same shape, such as a low-rank update of the logits."""
+    made, shapes = _following(sheet, large), {tensor.shape for tensor in large}
+    redone = (d for d in sheet.definitions.values() if d.role == "recomputed")
+    products = (d.tensor for d in redone if as_product(d.body))
+    return [tensor for tensor in products if tensor.shape in shapes and tensor not in made]
+
+
+def _narrow_operands(sheet: Sheet, matrices: set[Tensor]) -> None:
+    """A product reads the 16-bit matrix itself where it was given a float32 view of that."""
+    for definition in [d for d in sheet.definitions.values() if as_product(d.body)]:
+        rounding, table = definition.body.value[1], {}
+        for load in definition.loads:
+            base = load
+            while base.value in matrices and base.value.dtype == torch.float32:
+                if not is_permutation(sheet[base.value]):
+                    break
+                base = sheet[base.value].at(base.args)
+            if base.value.dtype == rounding != load.value.dtype:
+                table[load] = base
+        sheet.change(definition.tensor, body=build.replace([definition.body], table)[0])
+
+
 def _store_operands(sheet: Sheet, deep: Sequence[Tensor], once: bool) -> None:
     matrices = _following(sheet, deep)
     for definition in list(sheet.definitions.values()):
@@ -113,8 +141,13 @@ def _store_operands(sheet: Sheet, deep: Sequence[Tensor], once: bool) -> None:
                 tensor = base
             if tensor in matrices:
                 sheet.change(tensor, role="stored")
+    readers = readers_of(sheet.definitions.values())
     for tensor in deep if once else ():
-        sheet.change(tensor, role="stored")
+        # A product is kept in float32 until its bias is added, and is half the size after that.
+        after = [reader.tensor for reader in readers[tensor]]
+        narrows = len(after) == 1 and after[0].dtype.itemsize < tensor.dtype.itemsize
+        later = narrows and after[0].shape == tensor.shape and sheet[after[0]].role == "recomputed"
+        sheet.change(after[0] if later else tensor, role="stored")
 
 
 class _Cut:
@@ -131,8 +164,9 @@ class _Cut:
         self.length = length = seeds[0].shape[dim]
         self._inline_unstored()
         seeds = self._aligned(seeds, dim)
-        self.dims = {seeds[0]: dim}  # of the tensors that are made chunk by chunk
-        self.dims |= {t: t.shape.index(length) for t in seeds[1:] if length in t.shape}
+        # Of the tensors that are made chunk by chunk.
+        self.dims = {t: t.shape.index(length) for t in seeds if length in t.shape}
+        self.dims |= {t: dim for t in seeds if t.shape == seeds[0].shape}
         self.axes = {tensor: sheet[tensor].axes[dim] for tensor, dim in self.dims.items()}
         self.late: set[Tensor] = set()  # the sums over all rows, and what follows them
         for definition in sheet.needed(program.outputs):
@@ -150,10 +184,11 @@ class _Cut:
             for load in (x for d in involved for x in d.loads if x.value in self.matrices)
             for at, extent in zip(load.args, load.value.shape, strict=True)
         )
-        if self.sizes(width) % 8 == 0 or not (unique and plain) or len(seeds) > 1:
+        alike = all(seed.shape == shape for seed in seeds)
+        if self.sizes(width) % 8 == 0 or not (unique and plain and alike):
             return list(seeds)
         pad_columns(sheet, self.matrices, width, self.program.outputs)
-        return [sheet[seeds[0]].body.value]
+        return [sheet[seed].body.value for seed in seeds]
 
     def _touches_a_matrix(self, definition: Definition) -> bool:
         read = (load.value for load in definition.loads)
