@@ -135,17 +135,25 @@ def test_a_chunk_stores_aligned_matrices_in_16_bits(loss):
     step(fast, inputs("cpu", torch.bfloat16))
     (passes,) = backend.regions[-1].trainable.passes.values()
     cut = passes.pair.forward
-    stored = [d.tensor for d in cut.each.definitions if d.role == "stored"]
+    stored = [d.tensor for d in cut.each.definitions if d.role == "stored" and d.axes[1:]]
     assert {(tensor.shape[1].value, tensor.dtype) for tensor in stored} == {(1024, torch.bfloat16)}
     assert any(len(total.parts) == 2 for total in cut.totals)  # the weight's, added in place
 
 
-def test_many_chunks_add_up_in_float32(device, monkeypatch):
-    monkeypatch.setattr(chunks, "rows_of_chunk", lambda *_: 40)
+def test_chunks_that_cancel_lose_no_digits(device):
+    x, w, b, labels = inputs(device, torch.bfloat16, 256)
+    x[1:2, 128:], x[2], labels[:] = -x[1:2, :128], -x[0], 7
     fast, _ = compiled(plain, "torch" if device == "cpu" else None)
-    verdict = warpsmith.verify(plain, fast, inputs(device, torch.bfloat16), training=True, draws=0)
+    verdict = warpsmith.verify(plain, fast, (x, w, b, labels), training=True, draws=0)
     assert verdict, verdict.reason
-    assert verdict.error <= verdict.eager_error * 1.2
+
+
+def test_the_logits_gradient_takes_their_place():
+    fast, backend = compiled(plain)
+    step(fast, inputs("cpu", torch.bfloat16))
+    (passes,) = backend.regions[0].trainable.passes.values()
+    bounds = [bound for part in passes.programs() for bound in part.bindings.values()]
+    assert any(moves for bound in bounds for _, moves, *_ in bound.actions)
 
 
 @pytest.mark.parametrize("rest", ["aten", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -39,8 +39,7 @@ class Chunked(Signature):
             for share in chunks.gathered.values():
                 values[share.whole] = self._empty(share.whole, share.whole.dtype, sizes)
             for total in chunks.totals:
-                exact = len(total.parts) == 1 or length > step * cutting.ROUNDINGS
-                dtype = compute_dtype(total.tensor.dtype) if exact else total.tensor.dtype
+                dtype = compute_dtype(total.tensor.dtype)
                 values[total.tensor] = self._empty(total.tensor, dtype, sizes)
             for start in range(0, max(length, 1), step):
                 self._chunk(values, sizes, start, min(step, length - start))

@@ -18,6 +18,7 @@ from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
+from warpsmith.compiler.schedule.in_place import overwritable
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.siblings import join_siblings
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
@@ -131,9 +132,11 @@ def _schedule(
     if emitter in ("triton", "cuda"):
         plan.fused = join_sweeps(plan.fused, plan.program.outputs, plan.sizes)
     search = Search(generator, options, known)
+    stored_anyway = {d.tensor for d in plan.program.definitions if d.role == "stored"}
     for fused in plan.fused:
         plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)
         steps = [plain] if plain else _steps(fused, emitter, search)
+        steps[-1].overwrites = overwritable(fused, stored_anyway, plan.sizes)
         plan.steps += steps
         if known is not None and tensors and fused is not plan.fused[-1]:
             stored = fused.written()

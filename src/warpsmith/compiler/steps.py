@@ -40,6 +40,7 @@ class Step:
     options: dict[str, int] = field(default_factory=dict)  # Triton's; empty for PyTorch
     binaries: Any = None  # None where the kernel is PyTorch or is interpreted
     fallback: str | None = None
+    overwrites: tuple[Tensor, Tensor] | None = None  # a result that may take a temporary's place
 
     @property
     def emitter(self) -> str:
@@ -225,12 +226,18 @@ class Bound:
                 for t in tensors
             ]
 
+        taken: dict[Tensor, Tensor] = {}
+        for step in steps:
+            for result, spent in filter(None, [step.overwrites]):
+                free = spent in written and spent not in outputs and last_use[spent] is step
+                taken |= {result: spent} if free and result in step.kernel.written() else {}
         self.empties = allocations(
             [tensor for tensor in slots if tensor not in (*inputs, *written)]
         )
         self.actions = [
             (
-                allocations(step.kernel.written()),
+                allocations([t for t in step.kernel.written() if t not in taken]),
+                [(slots[t], slots[taken[t]]) for t in step.kernel.written() if t in taken],
                 step.bind(sizes.values, slots)
                 if any(sizes.count(t.shape) for t in step.kernel.written())
                 else None,
@@ -241,9 +248,11 @@ class Bound:
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         buffers = [*tensors, *self.spare]
-        for allocations, launch, finished in ((self.empties, None, ()), *self.actions):
+        for allocations, moves, launch, finished in ((self.empties, (), None, ()), *self.actions):
             for slot, shape, strides, dtype in allocations:
                 buffers[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            for slot, source in moves:
+                buffers[slot] = buffers[source]
             if launch is not None:
                 launch(buffers)
             for slot in finished:

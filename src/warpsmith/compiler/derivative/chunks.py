@@ -23,14 +23,14 @@ from warpsmith.compiler.derivative.sheet import (
     readers_of,
 )
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, postorder
+from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype, find, postorder
 from warpsmith.compiler.ir.program import Definition, Program
+from warpsmith.compiler.schedule.fuse import inline
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 
 LARGE = 2**24  # elements: a smaller matrix is not worth the launches
 CHUNK_BYTES = 2**29
-ROUNDINGS = 4  # with up to this many chunks, a 16-bit total is added to in its own type
 ROWS = build.size("rows")
 
 
@@ -76,7 +76,10 @@ def rows_of_chunk(length: int, row_bytes: int, chunk_bytes: int) -> int:
 
 
 def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> Program | Chunks:
-    """With `once`, the products are stored too, since their statistics are still to be found."""
+    """With `once`, the products are stored too, since their statistics are still to be found.
+
+    Results other than scalars that are summed over the chunks then stay in float32.
+    """
     sheet = Sheet(program.definitions, iter(range(10**6, 10**7)))
     deep = [tensor for tensor in deep if tensor in sheet]
     large = [tensor for tensor in deep if is_large(tensor, sizes)]
@@ -88,7 +91,7 @@ def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> P
     for seed in large[:1]:
         for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
             try:
-                return _Cut(program, sheet.copy(), large, set(matrices), dim, sizes).chunks()
+                return _Cut(program, sheet.copy(), large, set(matrices), dim, sizes).chunks(once)
             except Unsupported as why:
                 reason = why
     if once:
@@ -285,9 +288,23 @@ class _Cut:
             totals.append(total)
         return each, totals
 
-    def chunks(self) -> Chunks:
+    def _widen_totals(self, outputs_too: bool) -> None:
+        """Chunks can cancel, so a total that was rounded on the way could lose all its digits."""
+        outputs = self.program.outputs
+        halves = (t for t in self.late if t not in outputs or (outputs_too and t.shape))
+        wider = {t: Tensor(t.name, t.shape, compute_dtype(t.dtype)) for t in halves}
+        self.sheet.rename(wider)
+        self.late = {wider.get(tensor, tensor) for tensor in self.late}
+        self.axes = {wider.get(tensor, tensor): axis for tensor, axis in self.axes.items()}
+        outputs = tuple(wider.get(tensor, tensor) for tensor in outputs)
+        definitions = tuple(self.sheet.needed(outputs, self.program.inputs))
+        self.program = dataclasses.replace(self.program, definitions=definitions, outputs=outputs)
+
+    def chunks(self, once: bool) -> Chunks:
+        self._widen_totals(outputs_too=once)
         program, sheet = self.program, self.sheet
         each, totals = self._each()
+        picks = _pick_first(each, self.sizes)
         stop = [*program.inputs, *self.axes]
         later = [d for d in sheet.needed(program.outputs, stop) if d.tensor in self.late]
         wanted = [*program.outputs, *read_from_outside(later)]
@@ -296,7 +313,7 @@ class _Cut:
         }
         parts = [part for total in totals for part in total.parts]
         results = list(dict.fromkeys([*gathered, *(part for part in parts if part in each)]))
-        inside = each.needed(results)
+        inside = each.needed([*picks, *results])
         given = list(
             dict.fromkeys([*read_from_outside(inside), *(p for p in parts if p not in each)])
         )
@@ -311,8 +328,8 @@ class _Cut:
         largest = max(self.matrices & self.dims.keys(), key=lambda t: self.sizes.count(t.shape))
         width = build.product(n for k, n in enumerate(largest.shape) if k != self.dims[largest])
         itemsize = min(t.dtype.itemsize for t in self.matrices)
-        # Each chunk reads and writes the totals, which should not come to more than its matrix.
-        totals_bytes = build.total(_bytes(total.tensor) for total in totals)
+        # Each chunk reads and writes the totals, so its matrix should be about as large.
+        totals_bytes = build.total(_half_bytes(total.tensor) for total in totals)
         return Chunks(
             program,
             self._program(sheet.needed(early, program.inputs), early),
@@ -333,8 +350,34 @@ class _Cut:
         return Program(inputs, tuple(definitions), tuple(outputs), own)
 
 
-def _bytes(tensor: Tensor) -> Expr:
-    return build.mul(build.product(tensor.shape), tensor.dtype.itemsize)
+def _half_bytes(tensor: Tensor) -> Expr:
+    return build.mul(build.product(tensor.shape), 2)
+
+
+def _pick_first(each: Sheet, sizes: Sizes) -> list[Tensor]:
+    """Take the elements that labels pick from a stored matrix before anything else is done.
+
+    The matrix is then free after one pass, and its gradient can take its place.
+    """
+    old = dict(each.definitions)
+    redone = {t: d for t, d in old.items() if d.role != "stored" and d.body.op != "reduce"}
+    redone = {t: d for t, d in redone.items() if d.role == "recomputed" or is_view(d)}
+
+    def picks(load: Expr) -> bool:
+        return load.value in old and len(load.args) > 1 and any(at.reads for at in load.args)
+
+    for definition in old.values():
+        loads = [load for load in definition.loads if picks(load) and load.value in redone]
+        opened = dict(zip(loads, inline(loads, redone, sizes), strict=True))
+        (body,) = build.replace([definition.body], opened)
+        stored = [x for x in find([body], "load") if picks(x) and old[x.value].role == "stored"]
+        taken = {x: each.outline(x, dataclasses.replace(definition, body=body)) for x in stored}
+        for load in taken.values():
+            each.change(load.value, role="stored")
+        each.change(definition.tensor, body=build.replace([body], taken)[0])
+    new = {t: d for t, d in each.definitions.items() if t not in old}
+    each.definitions = new | each.definitions
+    return list(new)
 
 
 def _as_matrix_product(definition: Definition, term: Expr, rows: Expr) -> Total | None:

@@ -230,13 +230,14 @@ class _Derivation:
         forward = cut(joint, self.deep, self.sizes, once=True)
 
         last, scaled = Sheet((), sheet.names), []
-        for result in results:
-            definition = sheet[result]
+        units = (forward.whole if isinstance(forward, Chunks) else forward).outputs[-len(results) :]
+        for result, unit in zip(results, units, strict=True):
+            definition = dataclasses.replace(sheet[result], tensor=unit)
             weight = build.cast(build.load(seed, ()), compute_dtype(result.dtype))
             value = build.mul(own_load(definition), weight)
             scaled.append(
                 last.define(definition.axes, value, definition.source, result.dtype).value
             )
-        backward = dataclasses.replace(self._program(last, [*results, seed], scaled), orders=orders)
+        backward = dataclasses.replace(self._program(last, [*units, seed], scaled), orders=orders)
         keeps = tuple(range(len(self.outputs), len(outputs)))
         return Pair(forward, backward, (), keeps, tuple(map(outputs.index, self.seeds)), numbers)

@@ -1,0 +1,38 @@
+"""Finds the matrix that a kernel may write its result over, as a gradient does its logits."""
+
+from collections.abc import Container
+
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.products import as_product
+from warpsmith.compiler.schedule.sizes import Sizes
+
+
+def overwritable(
+    fused: Fused, spare: Container[Tensor], sizes: Sizes
+) -> tuple[Tensor, Tensor] | None:
+    """The result, and one of `spare` that it reads only element for element and along its own row.
+
+    A row's reductions are done, by the one block that has the row, before any of it is stored.
+    """
+    target, reductions = fused.targets[0], find(fused.values, "reduce")
+    result = target.value
+    if len(fused.axes) != 2 or target.args != fused.axes or fused.columns:
+        return None
+    row, column = fused.axes
+    if any(column in other.axes for other in fused.targets[1:]):
+        return None
+    if any(as_product(r) or r.axes != {row} for r in reductions):
+        return None
+    direct = set(postorder(fused.values, lambda e: e.op != "reduce"))
+
+    def is_harmless(load: Expr) -> bool:
+        return load.args == fused.axes if load in direct else load.args[0] is row
+
+    loads = find(fused.values, "load")
+    for tensor in dict.fromkeys(load.value for load in loads if load.value in spare):
+        alike = (tensor.shape, tensor.dtype) == (result.shape, result.dtype)
+        alike = alike and sizes.strides_of(tensor) == sizes.strides_of(result)
+        if alike and all(is_harmless(load) for load in loads if load.value == tensor):
+            return result, tensor
+    return None
