@@ -54,6 +54,9 @@ LOSSES = {
     "classes_second": lambda x, w, b, labels: F.cross_entropy(F.linear(x, w).mT, labels),
     "capped": capped,
     "picked": lambda x, w, b, y: F.linear(x, w).log_softmax(-1).gather(-1, y.abs()[..., None]),
+    "several_picked": lambda x, w, b, y: (
+        F.linear(x, w).log_softmax(-1).gather(-1, torch.stack([y, y // 2, y // 3], -1).abs())
+    ),
     "z_loss": with_z_loss,
     "adapted": adapted,
     "distilled": distilled,
@@ -127,6 +130,18 @@ def test_only_a_scalar_with_range_to_spare_is_differentiated_ahead(dtype, reduct
     (passes,) = backend.regions[0].trainable.passes.values()
     parts = (passes.forward, passes.backward)
     assert [isinstance(part, chunked.Chunked) for part in parts] == [ahead, not ahead]
+
+
+def test_a_loss_scale_reaches_float16_weights_through_a_float32_product():
+    def loss(x, w, b, labels):
+        return plain(x.float(), w.float(), b, labels) / 256
+
+    x, w, b, labels = inputs("cpu", torch.float16)
+    found, wanted = (
+        torch.autograd.grad(f(x, w.requires_grad_(), b, labels) * 2**16, w)
+        for f in (compiled(loss)[0], loss)
+    )
+    torch.testing.assert_close(found, wanted)
 
 
 @pytest.mark.parametrize("loss", [shifted, distilled])

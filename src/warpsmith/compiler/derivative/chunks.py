@@ -110,11 +110,11 @@ def _following(sheet: Sheet, products: Sequence[Tensor]) -> set[Tensor]:
 
 
 def _beside(sheet: Sheet, large: Sequence[Tensor]) -> list[Tensor]:
-    """Shallow products of the same shape, such as a low-rank update of the logits."""
+    """Short sums of the same shape: a low-rank update of the logits, or a gather's gradient."""
     made, shapes = _following(sheet, large), {tensor.shape for tensor in large}
     redone = (d for d in sheet.definitions.values() if d.role == "recomputed")
-    products = (d.tensor for d in redone if as_product(d.body))
-    return [tensor for tensor in products if tensor.shape in shapes and tensor not in made]
+    sums = (d.tensor for d in redone if d.body.op == "reduce")
+    return [tensor for tensor in sums if tensor.shape in shapes and tensor not in made]
 
 
 def _narrow_operands(sheet: Sheet, matrices: set[Tensor]) -> None:

@@ -217,7 +217,8 @@ class _Derivation:
         seeds = list(self.seeds.values())
         if len(seeds) != 1 or seeds[0].shape or not any(is_large(t, self.sizes) for t in self.deep):
             raise Unsupported("there is no scalar, or no large product that is dear to redo")
-        if any(tensor.dtype == torch.float16 for tensor in self.matrices):
+        gradients = self.sheet.needed(self.gradients, (d.tensor for d in self.definitions))
+        if any(definition.tensor.dtype == torch.float16 for definition in gradients):
             raise Unsupported("in float16 the gradients need the loss scale, which comes later")
         sheet, (seed,) = self.sheet.copy(), seeds
         sheet.definitions[seed] = Definition(seed, (), build.const(1, seed.dtype))
