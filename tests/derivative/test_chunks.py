@@ -156,8 +156,9 @@ def test_a_chunk_stores_aligned_matrices_in_16_bits(loss):
 
 
 def test_chunks_that_cancel_lose_no_digits(device):
-    x, w, b, labels = inputs(device, torch.bfloat16, 256)
-    x[1:2, 128:], x[2], labels[:] = -x[1:2, :128], -x[0], 7
+    x, w, b, labels = inputs(device, torch.bfloat16, 341)
+    # As in an untrained model with few labels in use, a few rows of the gradient dwarf the rest.
+    w, labels = w / 100, labels.abs() % 4
     fast, _ = compiled(plain, "torch" if device == "cpu" else None)
     verdict = warpsmith.verify(plain, fast, (x, w, b, labels), training=True, draws=0)
     assert verdict, verdict.reason
