@@ -144,6 +144,16 @@ def test_a_loss_scale_reaches_float16_weights_through_a_float32_product():
     torch.testing.assert_close(found, wanted)
 
 
+def test_a_statistic_beside_the_loss_keeps_its_type():
+    def both(x, w, b, labels):
+        logits = x.flatten(0, 1) @ w.T
+        return F.cross_entropy(logits, labels.flatten()), logits.detach().mean(0)
+
+    x, *others = inputs("cpu", torch.bfloat16)
+    found = compiled(both)[0](x.requires_grad_(), *others)
+    torch.testing.assert_close(found, both(x, *others), rtol=0.02, atol=0.01)
+
+
 @pytest.mark.parametrize("loss", [shifted, distilled])
 def test_a_chunk_stores_aligned_matrices_in_16_bits(loss):
     fast, backend = compiled(loss)

@@ -7,7 +7,7 @@ what is done for `each` chunk of their rows, and what comes `after`.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,10 +75,12 @@ def rows_of_chunk(length: int, row_bytes: int, chunk_bytes: int) -> int:
     return -(-rows // 128) * 128 if rows > 128 else max(rows, 1)
 
 
-def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> Program | Chunks:
+def cut(
+    program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool, wide: Container[Tensor] = ()
+) -> Program | Chunks:
     """With `once`, the products are stored too, since their statistics are still to be found.
 
-    Results other than scalars that are summed over the chunks then stay in float32.
+    Those `wide` results that are summed over the chunks stay in float32.
     """
     sheet = Sheet(program.definitions, iter(range(10**6, 10**7)))
     deep = [tensor for tensor in deep if tensor in sheet]
@@ -91,7 +93,7 @@ def cut(program: Program, deep: Sequence[Tensor], sizes: Sizes, once: bool) -> P
     for seed in large[:1]:
         for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
             try:
-                return _Cut(program, sheet.copy(), large, set(matrices), dim, sizes).chunks(once)
+                return _Cut(program, sheet.copy(), large, set(matrices), dim, sizes).chunks(wide)
             except Unsupported as why:
                 reason = why
     if once:
@@ -288,10 +290,10 @@ class _Cut:
             totals.append(total)
         return each, totals
 
-    def _widen_totals(self, outputs_too: bool) -> None:
+    def _widen_totals(self, wide: Container[Tensor]) -> None:
         """Chunks can cancel, so a total that was rounded on the way could lose all its digits."""
         outputs = self.program.outputs
-        halves = (t for t in self.late if t not in outputs or (outputs_too and t.shape))
+        halves = (t for t in self.late if t not in outputs or t in wide)
         wider = {t: Tensor(t.name, t.shape, compute_dtype(t.dtype)) for t in halves}
         self.sheet.rename(wider)
         self.late = {wider.get(tensor, tensor) for tensor in self.late}
@@ -300,8 +302,8 @@ class _Cut:
         definitions = tuple(self.sheet.needed(outputs, self.program.inputs))
         self.program = dataclasses.replace(self.program, definitions=definitions, outputs=outputs)
 
-    def chunks(self, once: bool) -> Chunks:
-        self._widen_totals(outputs_too=once)
+    def chunks(self, wide: Container[Tensor]) -> Chunks:
+        self._widen_totals(wide)
         program, sheet = self.program, self.sheet
         each, totals = self._each()
         picks = _pick_first(each, self.sizes)

@@ -228,7 +228,7 @@ class _Derivation:
         self._advise(sheet, sheet.needed(outputs), keep_rows=False)
         joint = self._program(sheet, self.program.inputs, outputs)
         joint = dataclasses.replace(joint, orders=(*self._orders(self.outputs), *orders))
-        forward = cut(joint, self.deep, self.sizes, once=True)
+        forward = cut(joint, self.deep, self.sizes, once=True, wide=results)
 
         last, scaled = Sheet((), sheet.names), []
         units = (forward.whole if isinstance(forward, Chunks) else forward).outputs[-len(results) :]
