@@ -15,10 +15,9 @@ def overwritable(
 
     A row's reductions are done, by the one block that has the row, before any of it is stored.
     """
-    target, reductions = fused.targets[0], find(fused.values, "reduce")
-    result = target.value
-    if len(fused.axes) != 2 or target.args != fused.axes or fused.columns:
+    if fused.columns or len(fused.axes) != 2 or fused.targets[0].args != fused.axes:
         return None
+    result, reductions = fused.targets[0].value, find(fused.values, "reduce")
     row, column = fused.axes
     if any(column in other.axes for other in fused.targets[1:]):
         return None
