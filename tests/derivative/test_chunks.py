@@ -11,6 +11,10 @@ import warpsmith
 from warpsmith.compiler import chunked
 from warpsmith.compiler.backend import watch_regions
 from warpsmith.compiler.derivative import chunks
+from warpsmith.compiler.ir.build import host_value
+from warpsmith.compiler.options import Options
+from warpsmith.compiler.planning import make_plan
+from warpsmith.measure.devices import describe
 from warpsmith.programs import workloads
 
 BATCH, LENGTH, WIDTH, CLASSES = 3, 301, 264, 1001
@@ -198,3 +202,17 @@ def test_a_batch_with_every_label_ignored_has_zero_gradients(length):
     loss = compiled(plain)[0](x.requires_grad_(), w.requires_grad_(), b, labels.fill_(-100))
     assert loss.isnan()
     assert not any(gradient.any() for gradient in torch.autograd.grad(loss, [x, w]))
+
+
+def test_in_triton_a_chunks_gradient_takes_the_place_of_its_logits():
+    fast, backend = compiled(lambda x, w, y: F.cross_entropy(F.linear(x, w).float(), y))
+    x, w = (torch.randn(rows, WIDTH).bfloat16() for rows in (300, 20480))
+    step(fast, (x, w, torch.arange(300)))
+    (passes,) = backend.regions[0].trainable.passes.values()
+    each = passes.forward.parts[id(passes.pair.forward.each)]
+    shapes = (([host_value(n, {"rows": 2048}) for n in t.shape], t) for t in each.program.inputs)
+    given = [torch.empty(shape, dtype=tensor.dtype) for shape, tensor in shapes]
+    cpu, options = describe(torch.device("cpu")), Options(emitter="triton")
+    steps = make_plan(each.program, *each.describe(given), cpu, options).steps
+    (writer,) = (s for s in steps if s.overwrites)
+    assert [s for s in steps if writer.overwrites[1] in s.tensors()][-1] is writer

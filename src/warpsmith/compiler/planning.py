@@ -18,7 +18,7 @@ from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
-from warpsmith.compiler.schedule.in_place import overwritable
+from warpsmith.compiler.schedule.in_place import overwritable, picking
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.siblings import join_siblings
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
@@ -129,10 +129,11 @@ def _schedule(
         known = dict(zip(plan.program.inputs, tensors, strict=True))
     if emitter in ("triton", "cuda") and options.emitter != "triton":
         plan.fused = join_windows(plan.fused, plan.sizes)
-    if emitter in ("triton", "cuda"):
-        plan.fused = join_sweeps(plan.fused, plan.program.outputs, plan.sizes)
-    search = Search(generator, options, known)
     stored_anyway = {d.tensor for d in plan.program.definitions if d.role == "stored"}
+    if emitter in ("triton", "cuda"):
+        start = picking(plan.fused, stored_anyway)
+        plan.fused[start:] = join_sweeps(plan.fused[start:], plan.program.outputs, plan.sizes)
+    search = Search(generator, options, known)
     for fused in plan.fused:
         plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)
         steps = [plain] if plain else _steps(fused, emitter, search)

@@ -1,11 +1,22 @@
 """Finds the matrix that a kernel may write its result over, as a gradient does its logits."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
+
+
+def picking(stages: Sequence[Fused], spare: Container[Tensor]) -> int:
+    """How many stages it takes to pick the labels' elements. Put off, they keep a matrix alive."""
+
+    def picks(stage: Fused) -> bool:
+        loads = (load for load in find(stage.values, "load") if load.value in spare)
+        by_label = any(at.reads for load in loads for at in load.args)
+        return by_label and all(tensor in spare for tensor in stage.written())
+
+    return max((n + 1 for n, stage in enumerate(stages) if picks(stage)), default=0)
 
 
 def overwritable(
