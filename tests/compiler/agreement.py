@@ -53,6 +53,11 @@ def fallbacks(backend):
     return [k.fallback for region in backend.regions for k in region.kernels() if k.fallback]
 
 
+def failed_emitters(backend):
+    """The fallbacks, less float32 products, which are the `triton` emitter's by design."""
+    return [why for why in fallbacks(backend) if why != "hopper: its products are in float32"]
+
+
 def disagreement(got, eager, truth, narrowest=None):
     """Why a result is wrong, or None. Floats may err as eager does, and nothing else may."""
     if not isinstance(eager, torch.Tensor):

@@ -84,11 +84,15 @@ def inputs(device, dtype, length=LENGTH):
 
 
 class Largest(TorchDispatchMode):
+    """Of the tensors that are no weight, activation, or piece of a gradient of those."""
+
     elements = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        tensors = (x for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+        tensors = (
+            x for x in tree_leaves(result) if isinstance(x, torch.Tensor) and WIDTH not in x.shape
+        )
         self.elements = max([self.elements, *(x.numel() for x in tensors)])
         return result
 
@@ -117,7 +121,7 @@ def test_a_loss_trains_without_its_logits(name, device):
     with Largest() as largest:
         for region, args in seen:
             step(lambda *xs, run=region: run(*xs)[0], args)
-    assert CLASSES * WIDTH <= largest.elements < 0.7 * BATCH * LENGTH * CLASSES
+    assert 100 * CLASSES <= largest.elements < 0.7 * BATCH * LENGTH * CLASSES
 
 
 @pytest.mark.parametrize(

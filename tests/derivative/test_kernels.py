@@ -51,9 +51,11 @@ def test_a_triton_gradient_is_right(name, device):
 
 
 def test_large_float32_scores_are_redone_as_they_were(device):
-    inputs = [8 * x for x in heads(device, 77, 77, 24, torch.float32)]
+    inputs = tuple(heads(device, 77, 77, 24, torch.float32))
     fast, _ = compiled(workloads.causal, "triton")
-    verdict = warpsmith.verify(workloads.causal, fast, tuple(inputs), training=True, draws=0)
+    verdict = warpsmith.verify(
+        workloads.causal, fast, inputs, training=True, scales=(8.0,), draws=4
+    )
     assert verdict, verdict.reason
 
 

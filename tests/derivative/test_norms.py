@@ -90,6 +90,8 @@ def test_a_stage_that_reads_other_rows_is_right(few_blocks):
 @pytest.mark.parametrize("width", [96, 768, 4096, 16384, 20000])
 def test_on_a_gpu_gradients_are_right_and_repeat(width):
     inputs = drawn((3, 1100, width), (width,), (width,), device="cuda")
-    assert sweeps(assert_trains(layer_norm, inputs)) == (width <= 16384)
+    whys = assert_trains(layer_norm, inputs)
+    # A row too wide for a block is reduced by a kernel of its own, and the rest still sweeps.
+    assert sweeps(whys) == 1 and len(whys) == 3 + (width > 16384)
     fast, _ = compiled(layer_norm, "triton")
     assert all(map(torch.equal, step(fast, inputs), step(fast, inputs)))

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from compiler.agreement import compiled, fallbacks
+from compiler.agreement import compiled, failed_emitters
 from training.networks import ConvNeXt, Transformer, backward_kernels
 
 from warpsmith.compiler.backend import watch_regions
@@ -35,4 +35,4 @@ def test_the_loss_curve_is_eagers(kind, device, monkeypatch):
     eager = curve(twin, twin, device)
     assert eager[-20:].mean() < eager[:20].mean() / 3
     torch.testing.assert_close(ours, eager, rtol=0.01, atol=0.002)
-    assert len(calls) >= STEPS and backward_kernels(calls) and not fallbacks(backend)
+    assert len(calls) >= STEPS and backward_kernels(calls) and not failed_emitters(backend)

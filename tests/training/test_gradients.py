@@ -5,7 +5,7 @@ import importlib
 
 import pytest
 import torch
-from compiler.agreement import compiled, copied, fallbacks
+from compiler.agreement import compiled, copied, failed_emitters
 from compiler.test_cases import NAMES
 from training.networks import ConvNeXt, Transformer, backward_kernels, gradients_of
 
@@ -20,7 +20,7 @@ def check(program, inputs, **options):
     fast, backend = compiled(program, emitter=None)
     verdict = warpsmith.verify(program, fast, tuple(inputs), training=True, **options)
     assert verdict, verdict
-    assert not fallbacks(backend)
+    assert not failed_emitters(backend)
     return backend
 
 
@@ -35,7 +35,10 @@ def test_a_case(name, device):
     case = importlib.import_module(f"cases.{name}")
     model = case.Model(*case.get_init_inputs()).to(device)
     inputs = [copied(x, device) for x in case.get_inputs()]
-    check(model, inputs, draws=1)
+    if getattr(case, "RANDOM", False):
+        case.check(compiled(model, emitter=None)[0], inputs)
+    else:
+        check(model, inputs, draws=1)
 
 
 @pytest.mark.parametrize("kind", [Transformer, ConvNeXt])

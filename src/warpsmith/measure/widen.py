@@ -49,6 +49,11 @@ class Choice:
         return self.values.gather(self.dim, indices)
 
 
+def _bernoulli_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """On a GPU the narrower types all draw the same numbers, and float64 draws others."""
+    return tensor.copy_(torch.empty_like(tensor, dtype=torch.float32).bernoulli_(*args, **kwargs))
+
+
 class Widened(TorchFunctionMode):
     """Replaces every narrower float tensor and dtype that reaches a PyTorch function.
 
@@ -147,6 +152,8 @@ class Widened(TorchFunctionMode):
         if name == "_scaled_mm":
             func = _scaled_mm
             self.casts.update(dtype for dtype in named if dtype in self._dtypes)
+        if name == "bernoulli_" and args[0].is_cuda and torch.float64 not in self.working:
+            func = _bernoulli_
         if name in ("_softmax", "_log_softmax") and len(args) == 3:
             args = (*args[:2], False)  # its own widening of float16 refuses any other type
 
