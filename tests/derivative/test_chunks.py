@@ -34,6 +34,12 @@ def capped(x, w, b, labels):
     return F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
+def by_hand(x, w, b, labels):
+    logits = (x.flatten(0, 1) @ w.T).float()
+    rows = torch.arange(len(logits), device=x.device)
+    return (logits.logsumexp(-1) - logits[rows, labels.flatten().abs()]).mean()
+
+
 def with_z_loss(x, w, b, labels):
     logits = (x.flatten(0, 1) @ w.T).float()
     return F.cross_entropy(logits, labels.flatten()) + 0.1 * logits.logsumexp(-1).square().mean()
@@ -57,6 +63,7 @@ LOSSES = {
     "shifted": shifted,
     "classes_second": lambda x, w, b, labels: F.cross_entropy(F.linear(x, w).mT, labels),
     "capped": capped,
+    "by_hand": by_hand,
     "picked": lambda x, w, b, y: F.linear(x, w).log_softmax(-1).gather(-1, y.abs()[..., None]),
     "several_picked": lambda x, w, b, y: (
         F.linear(x, w).log_softmax(-1).gather(-1, torch.stack([y, y // 2, y // 3], -1).abs())

@@ -9,11 +9,11 @@ What cannot be solved stays summed, under the equation as its mask. That is alwa
 it can waste work.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import flat_position
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -55,6 +55,28 @@ def invert(load: Expr, scope: Sequence[Expr], target: Sequence[Expr], sizes: Siz
         found.equations.sort(key=lambda eq: (eq[0].reads, len(eq[0].axes & set(found.summed))))
         _solve(found, *found.equations.pop(0), sizes)
     return found
+
+
+def with_known_places(
+    definition: Definition, definitions: Mapping[Tensor, Definition]
+) -> Definition:
+    """`z[rows, labels]` becomes `z[i, labels]`, where `rows` holds nothing but positions."""
+
+    def counted(load: Expr) -> Expr | None:
+        source = definitions.get(load.value) if load.op == "load" else None
+        if source is None or load.dtype != INDEX or source.body.op == "reduce":
+            return None
+        (value,) = build.rewrite([source.at(load.args)], counted)
+        return None if value.reads else value
+
+    def placed(at: Expr) -> Expr:
+        (known,) = build.rewrite([at], counted)
+        return known.args[0] if known.op == "checked" and index.within(*known.args) else known
+
+    def rule(e: Expr) -> Expr | None:
+        return build.load(e.value, [*map(placed, e.args)]) if e.op == "load" else None
+
+    return replace(definition, body=build.rewrite([definition.body], rule)[0])
 
 
 def scatters(definition: Definition, load: Expr, sizes: Sizes) -> bool:

@@ -11,6 +11,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.derivative import prepare
 from warpsmith.compiler.derivative.chunks import Chunks, cut, is_large
+from warpsmith.compiler.derivative.inverse import with_known_places
 from warpsmith.compiler.derivative.matrices import find_matrices
 from warpsmith.compiler.derivative.reshaping import straighten
 from warpsmith.compiler.derivative.responses import changes_nothing
@@ -63,7 +64,8 @@ class _Derivation:
     def __init__(self, program: Program, wanted: Mapping[int, Order], sizes: Sizes) -> None:
         self.program, self.wanted, self.sizes = program, wanted, sizes
         self.outputs = outputs = program.outputs
-        self.plain = Sheet(program.definitions)
+        given = {definition.tensor: definition for definition in program.definitions}
+        self.plain = Sheet(with_known_places(d, given) for d in program.definitions)
         straighten(self.plain, outputs, sizes)
         self.sheet = sheet = self.plain.copy()
         self.stored = self._worth_saving()

@@ -22,7 +22,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.utils import _pytree as pytree
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.derivative.inverse import scatters
+from warpsmith.compiler.derivative.inverse import scatters, with_known_places
 from warpsmith.compiler.derivative.reverse import active_tensors
 from warpsmith.compiler.frontend.aten_memory import Memory
 from warpsmith.compiler.frontend.fx_tools import (
@@ -309,6 +309,7 @@ class LoweredGraph:
         active = active_tensors(
             own, [self.tensor_of(n, self.epoch) for n in sources if example(n).requires_grad]
         )
+        own = [with_known_places(definition, definitions) for definition in own]
         loads = ((d, load) for d in own for load in d.loads if load.value in active)
         if "embedding" in tracer.operations or any(scatters(*pair, sizes) for pair in loads):
             raise Unsupported("its gradient is a scatter")

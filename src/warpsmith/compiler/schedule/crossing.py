@@ -17,7 +17,7 @@ from warpsmith.compiler.algebra.derive import derive
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
-from warpsmith.compiler.schedule.fuse import Fused, nests
+from warpsmith.compiler.schedule.fuse import Fused, join_where, nests
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -110,19 +110,8 @@ def _worth_sharing(rows: _Sweep, columns: _Sweep, sizes: Sizes) -> bool:
 
 def pair_crossings(stages: Sequence[Fused], sizes: Sizes) -> list[Fused]:
     """The stages, with each that reduces the columns of another's product as its `columns`."""
-    done: list[Fused] = []
-    for stage in stages:
-        stage = _against_itself(stage, sizes) or stage
-        for n, earlier in enumerate(done):
-            between = done[n + 1 :]
-            rises = not any(other.feeds(stage) for other in between)
-            sinks = not any(earlier.feeds(other) for other in between)
-            if (rises or sinks) and (pair := _pair(earlier, stage, sizes)):
-                done[n:] = [pair, *between] if rises else [*between, pair]
-                break
-        else:
-            done.append(stage)
-    return done
+    stages = [_against_itself(stage, sizes) or stage for stage in stages]
+    return join_where(stages, lambda first, second: _pair(first, second, sizes))
 
 
 def _pair(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warpsmith.compiler.ir import build, index
@@ -74,6 +74,24 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
         return dataclasses.replace(fused, values=tuple(values))
     _fix_short_sums(values, sizes)
     return dataclasses.replace(fused, values=tuple(build.rewrite(values, unroll)))
+
+
+def join_where(
+    stages: Iterable[Fused], join: Callable[[Fused, Fused], Fused | None]
+) -> list[Fused]:
+    """Join each stage to an earlier one, if nothing has to run between them."""
+    done: list[Fused] = []
+    for stage in stages:
+        for n, earlier in enumerate(done):
+            between = done[n + 1 :]
+            rises = not any(other.feeds(stage) for other in between)
+            sinks = not any(earlier.feeds(other) for other in between)
+            if (rises or sinks) and (both := join(earlier, stage)):
+                done[n:] = [both, *between] if rises else [*between, both]
+                break
+        else:
+            done.append(stage)
+    return done
 
 
 def inline(

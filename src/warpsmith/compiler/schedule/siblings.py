@@ -9,25 +9,14 @@ from collections.abc import Sequence
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
-from warpsmith.compiler.schedule.fuse import Fused, nests
+from warpsmith.compiler.schedule.fuse import Fused, join_where, nests
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE
 
 
 def join_siblings(stages: Sequence[Fused], sizes: Sizes) -> list[Fused]:
-    done: list[Fused] = []
-    for stage in stages:
-        for n, earlier in enumerate(done):
-            between = done[n + 1 :]
-            rises = not any(other.feeds(stage) for other in between)
-            sinks = not any(earlier.feeds(other) for other in between)
-            if (rises or sinks) and (both := _joined(earlier, stage, sizes)):
-                done[n:] = [both, *between] if rises else [*between, both]
-                break
-        else:
-            done.append(stage)
-    return done
+    return join_where(stages, lambda first, second: _joined(first, second, sizes))
 
 
 def _folds(stage: Fused) -> list[Expr]:
