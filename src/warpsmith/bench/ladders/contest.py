@@ -12,7 +12,7 @@ from torch import Tensor
 from warpsmith.base.errors import Unsupported
 from warpsmith.bench.ladders.records import NAIVE, Kind, Ladder, Rung
 from warpsmith.bench.records import OURS, Settings
-from warpsmith.compiler.backend import Backend, Options, Region, watch_regions
+from warpsmith.compiler.backend import Backend, Options
 from warpsmith.measure import memory, turns
 from warpsmith.measure.compare import compare
 from warpsmith.measure.timing import time_interleaved
@@ -110,7 +110,6 @@ class Contest:
         self, rung: Rung, run: Run, on_host: bool, references: tuple[Results, Results] | None
     ) -> None:
         """What is checked is what will be timed. Only a peer is timed though it disagrees."""
-        direct = run
         if self.problem.replayed and self.device.type == "cuda" and not on_host:
             run = _captured(run)
         results = run()
@@ -123,18 +122,16 @@ class Contest:
             worst = max(verdicts, key=lambda verdict: (not verdict.ok, verdict.error))
             rung.verified, rung.verdict = worst.ok, str(worst)
         if rung.kind == "generated":
-            self._note_kernels(rung, direct)
+            self._note_kernels(rung)
         if rung.verified is not False or rung.kind == "peer":
             self.runs[rung.name] = run
 
-    def _note_kernels(self, rung: Rung, run: Run) -> None:
-        """The backend leaves to PyTorch what it cannot compile, so see what a call really runs."""
-        regions: dict[Region, None] = {}
-        with watch_regions(lambda region, _: regions.setdefault(region)):
-            run()
+    def _note_kernels(self, rung: Rung) -> None:
+        """The backend leaves to PyTorch what it cannot compile, so say what it generated."""
+        regions = self.backend.regions
         rung.kernels = [kernel.emitter for region in regions for kernel in region.kernels()]
         emitters = ", ".join(sorted(set(rung.kernels)))
-        rung.note = f"generated kernels: {len(rung.kernels)} ({emitters})"
+        rung.note = f"generated kernels ({emitters})"
         if not rung.kernels:
             rung.note = "no generated kernel ran: the time is PyTorch's"
         elif left := dict.fromkeys(item.operation for item in self.backend.left):

@@ -214,10 +214,20 @@ def _gelu(call: Call, x: Tensor, approximate: str) -> Tensor:
     return mapped(call, gelu, x)
 
 
+@functools.cache
+def _tie_mark(name: str, by_tensor: bool) -> str | None:
+    """Who gets the gradient at a limit differs between releases, so PyTorch is asked."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        limit = x.detach() if by_tensor else 0.0
+        (share,) = torch.autograd.grad(getattr(torch.ops.aten, name)(x, limit), x)
+    return {0.0: BLOCKS, 1.0: PASSES}.get(share.item())
+
+
 @rule("clamp clamp_min clamp_max hardtanh")
 def _clamp(call: Call, x: Tensor, *limits: Operand | None) -> Tensor:
     ops = ("minimum",) if call.name == "clamp_max" else ("maximum", "minimum")
-    mark = BLOCKS if call.name == "hardtanh" else PASSES
+    mark = _tie_mark(call.name, any(isinstance(limit, Tensor) for limit in limits))
 
     def clamped(*at: Expr) -> Expr:
         value = read(x, at, call.dtype)
