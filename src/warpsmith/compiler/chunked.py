@@ -12,7 +12,6 @@ from warpsmith.compiler.ir.build import host_value
 from warpsmith.compiler.ir.nodes import Tensor, compute_dtype
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.options import Options
-from warpsmith.compiler.steps import KernelInfo
 
 Values = dict[Tensor, torch.Tensor]
 
@@ -74,9 +73,6 @@ class Chunked(Signature):
 
     def programs(self) -> list[Compiled]:
         return list(self.parts.values())
-
-    def kernels(self) -> list[KernelInfo]:
-        return [info for part in self.parts.values() for info in part.kernels()]
 
 
 def _add(into: torch.Tensor, total: Total, parts: Sequence[torch.Tensor], first: bool) -> None:

@@ -73,6 +73,6 @@ class Layers:
             and bool(find([d.body for d in later], *_ACTIVATIONS))
             and not any(d.body.op == "reduce" for d in later)
             and all(self.traits[reader].product for reader in self.readers[outputs[0]])
-            # The gradients of a result much larger than its operands would compute it again.
+            # In training, a result much larger than its operands is not known to gain.
             and not (value.requires_grad and product.wide)
         )

@@ -228,9 +228,11 @@ class Bound:
 
         taken: dict[Tensor, Tensor] = {}
         for step in steps:
-            for result, spent in filter(None, [step.overwrites]):
+            if step.overwrites:
+                result, spent = step.overwrites
                 free = spent in written and spent not in outputs and last_use[spent] is step
-                taken |= {result: spent} if free and result in step.kernel.written() else {}
+                if free and result in step.kernel.written():
+                    taken[result] = spent
         self.empties = allocations(
             [tensor for tensor in slots if tensor not in (*inputs, *written)]
         )

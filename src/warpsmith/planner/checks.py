@@ -134,7 +134,7 @@ def _derived(region: Region) -> list[list[str] | None]:
 
     The arguments do not tell: under Inductor a region is called below autograd.
     """
-    keys: Any = region.trainable.passes
-    choices = dict.fromkeys(tuple(p[0] for p in key if isinstance(p, tuple)) for key in keys)
+    derived = region.trainable.passes.values()
+    choices = dict.fromkeys(tuple(passes.pair.gradients) for passes in derived)
     found: list[list[str] | None] = [[f"input[{n}]" for n in choice] for choice in choices]
     return [*found, None] if not found or region.compiled.kernels() else found

@@ -18,7 +18,6 @@ from warpsmith.compiler.derivative.responses import changes_nothing
 from warpsmith.compiler.derivative.reverse import Reverse, active_tensors
 from warpsmith.compiler.derivative.sheet import (
     Sheet,
-    indices_of,
     is_view,
     own_load,
     read_from_outside,
@@ -27,6 +26,7 @@ from warpsmith.compiler.derivative.sheet import (
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor, compute_dtype
 from warpsmith.compiler.ir.program import Definition, Program
+from warpsmith.compiler.ir.shapes import indices_of
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import SLOW, traits_of
@@ -69,8 +69,8 @@ class _Derivation:
         straighten(self.plain, outputs, sizes)
         self.sheet = sheet = self.plain.copy()
         self.stored = self._worth_saving()
-        matrices = find_matrices(sheet.needed(outputs), outputs, sizes).every
         known = sheet.needed(outputs)
+        matrices = find_matrices(known, outputs, sizes).every
         statistics = prepare.statistics_of(known, matrices)
         self.rows = prepare.name_row_values(sheet, known, matrices, statistics, sizes, SLOW)
         prepare.name_operands(sheet, sheet.needed(outputs))
@@ -193,17 +193,12 @@ class _Derivation:
         deep = [wider.get(tensor, tensor) for tensor in self.deep]
         return Pair(
             forward,
-            self._in_chunks(backward, deep, once=False) if deep else backward,
+            cut(backward, deep, sizes, once=False) if deep else backward,
             tuple(reads),
             tuple(map(outputs.index, saved)),
             tuple(map(outputs.index, self.seeds)),
             numbers,
         )
-
-    def _in_chunks(self, program: Program, deep: Sequence[Tensor], once: bool) -> Program | Chunks:
-        with contextlib.suppress(Unsupported):
-            return cut(program, deep, self.sizes, once)
-        return program
 
     def _orders(self, outputs: Sequence[Tensor]) -> tuple[Order, ...]:
         given = dict(zip(self.outputs, self.program.orders, strict=False))

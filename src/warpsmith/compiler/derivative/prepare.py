@@ -8,7 +8,6 @@ from warpsmith.compiler.algebra.scaling import exp_scaled, rescale, unscale
 from warpsmith.compiler.derivative.inverse import invert
 from warpsmith.compiler.derivative.sheet import (
     Sheet,
-    indices_of,
     is_permutation,
     is_view,
     readers_of,
@@ -16,6 +15,7 @@ from warpsmith.compiler.derivative.sheet import (
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.ir.shapes import indices_of
 from warpsmith.compiler.schedule.fuse import inline
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes

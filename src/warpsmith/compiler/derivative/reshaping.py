@@ -6,12 +6,12 @@ Only then can it be cut into chunks, and its products be handed to the vendor's 
 from collections.abc import Sequence
 
 from warpsmith.compiler.derivative.matrices import find_matrices
-from warpsmith.compiler.derivative.sheet import Sheet, is_permutation, is_view, readers_of
+from warpsmith.compiler.derivative.sheet import Sheet, is_permutation, is_view, own_load, readers_of
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.ops import identity
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.ir.shapes import flat_position, unflatten
+from warpsmith.compiler.ir.shapes import flat_position, indices_of, unflatten
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 
@@ -113,8 +113,7 @@ class _Flattening:
         tensor = sheet.define(axes, body, old.source, old.tensor.dtype).value
         sheet.change(tensor, body=_unbent(sheet, sheet[tensor].body, sheet[tensor]), role=old.role)
         self.flat[old.tensor] = tensor, [old.axes.index(axis) for axis in rows]
-        indices = [build.ZERO if axis.extent is build.ONE else axis for axis in old.axes]
-        sheet.change(old.tensor, body=self._read_flat(build.load(old.tensor, indices)))
+        sheet.change(old.tensor, body=self._read_flat(own_load(old)))
 
 
 def pad_columns(
@@ -167,7 +166,6 @@ def pad_columns(
             wider[old.tensor] = sheet.define(axes, body, old.source, old.tensor.dtype).value
             sheet.change(wider[old.tensor], role=old.role)
             matrices |= {wider[old.tensor]} if old.tensor in matrices else set()
-            at = [build.ZERO if a.extent is build.ONE else a for a in old.axes]
-            body = build.load(wider[old.tensor], at)
+            body = build.load(wider[old.tensor], indices_of(old.axes))
         sheet.change(old.tensor, body=body, role="")
     matrices -= set(wider)

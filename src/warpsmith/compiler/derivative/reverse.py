@@ -8,12 +8,12 @@ import torch
 from warpsmith.compiler.derivative import responses
 from warpsmith.compiler.derivative.inverse import invert
 from warpsmith.compiler.derivative.prepare import statistics_of
-from warpsmith.compiler.derivative.sheet import Sheet, indices_of, own_load
+from warpsmith.compiler.derivative.sheet import Sheet, own_load
 from warpsmith.compiler.derivative.slopes import Part, only, pull_back, summed, times
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FIRST, POOLED, Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.ir.shapes import indices_of, unflatten
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import has_window

@@ -10,10 +10,7 @@ import torch
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.program import Definition
-
-
-def indices_of(axes: Iterable[Expr]) -> list[Expr]:
-    return [build.ZERO if axis.extent is build.ONE else axis for axis in axes]
+from warpsmith.compiler.ir.shapes import indices_of
 
 
 def own_load(definition: Definition) -> Expr:

@@ -304,6 +304,8 @@ class LoweredGraph:
         if stops or not any(tensor.requires_grad for tensor in example_tensors(node)):
             definitions |= {d.tensor: dataclasses.replace(d, role="detached") for d in own}
             return
+        if not any(at.reads for d in own for load in d.loads for at in load.args):
+            return
         sizes = Sizes(self.symbols.examples)
         sources = (n for n in node.all_input_nodes if is_plain(example(n)))
         active = active_tensors(

@@ -8,6 +8,7 @@ import torch
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, compute_dtype, find, postorder
+from warpsmith.compiler.ir.shapes import indices_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Builder:
     ) -> Tensor:
         """Define a tensor by a function of its indices. Reductions may stand anywhere in it."""
         axes = tuple(build.axis(f"i{n}", extent) for n, extent in enumerate(shape))
-        value = body(*(build.ZERO if axis.extent is build.ONE else axis for axis in axes))
+        value = body(*indices_of(axes))
         return self._add(axes, dtype, build.cast(value, dtype), name)
 
     def _add(self, axes: tuple[Expr, ...], dtype: torch.dtype, body: Expr, name: str) -> Tensor:

@@ -1,9 +1,14 @@
 """Between an element's indices and its position in row-major order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr
+
+
+def indices_of(axes: Iterable[Expr]) -> list[Expr]:
+    """Along an axis of one element the index is zero."""
+    return [build.ZERO if axis.extent is build.ONE else axis for axis in axes]
 
 
 def flat_position(indices: Sequence[Expr], shape: Sequence[Expr]) -> Expr:

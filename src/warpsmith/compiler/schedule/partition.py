@@ -13,6 +13,7 @@ from typing import NamedTuple
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.ir.shapes import indices_of
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
 from warpsmith.compiler.schedule.windows import WindowStorage
@@ -327,7 +328,7 @@ def reduced_as_made(
 
 
 def _stored_by(root: Tensor, definition: Definition) -> Use:
-    indices = tuple(build.ZERO if axis.extent is build.ONE else axis for axis in definition.axes)
+    indices = tuple(indices_of(definition.axes))
     return Use(root, indices, tuple(at for at in indices if at is not build.ZERO))
 
 
