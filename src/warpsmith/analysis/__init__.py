@@ -1,0 +1,1 @@
+"""Why a program is slow, from timings and counted work."""

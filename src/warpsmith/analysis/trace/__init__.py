@@ -1,0 +1,1 @@
+"""PyTorch profiler traces, read into compact columns."""
