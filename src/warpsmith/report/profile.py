@@ -78,6 +78,9 @@ class CoresRecord:
     throttled_share: float | None = None  # the cgroup was stopped for having used its quota
     waiting_share: float | None = None  # the launching thread could run, but had no core
     used: float | None = None  # cores kept busy, on average, by the process and its children
+    wanted: float | None = None  # their threads that were running or ready to, on average
+    busy_threads: int | None = None  # that were so for a tenth of the time or more
+    physical: int | None = None  # `affinity`, counting the hyperthreads of one core once
 
 
 @dataclass
