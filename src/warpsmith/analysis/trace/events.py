@@ -17,6 +17,7 @@ class Kind(enum.IntEnum):
     OPERATOR = 5
     ANNOTATION = 6  # a `record_function` range
     PYTHON = 7  # a frame, recorded under `with_stack=True`
+    OVERHEAD = 8  # the profiler's own work
 
 
 DEVICE = (Kind.KERNEL, Kind.COLLECTIVE, Kind.COPY, Kind.MEMSET)
@@ -40,7 +41,8 @@ class Trace:
     device: str | None = None
     origin_ns: int = 0  # on the recording machine's clock
     # For the row of a collective: its process group and sequence number, as far as recorded.
-    groups: dict[int, tuple[str, int | None]] = field(default_factory=dict)
+    # One that only sends or only receives has no group.
+    groups: dict[int, tuple[str | None, int | None]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # the file's other top-level keys
     args: list[dict[str, Any]] | None = None  # of each row, if the reader was asked to keep them
     notes: list[str] = field(default_factory=list)
