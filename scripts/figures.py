@@ -1,4 +1,4 @@
-"""Rewrite the figures in docs/benchmarks.md, and draw docs/lengths.svg, from saved results.
+"""Rewrite the figures in docs/benchmarks.md, and draw its pictures, from saved results.
 
 Give it files from `warpsmith bench -o FILE`, as FILE@COMMIT where they were measured at different
 commits. A row in a later file replaces the same row in an earlier one. A table for which the files
@@ -22,9 +22,10 @@ from warpsmith.bench import plot, tables  # noqa: E402
 from warpsmith.bench.ladders import tables as ladder_tables  # noqa: E402
 from warpsmith.bench.ladders.records import Study  # noqa: E402
 from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
+from warpsmith.bench.serving import tables as serving_tables  # noqa: E402
 from warpsmith.bench.suite import GROUPS  # noqa: E402
 
-PICTURE = "lengths.svg"
+PICTURE, CURVE = "lengths.svg", "serving.svg"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
 SECTIONS = ("training", "depthwise", "train_models")  # groups with a table of their own
 
@@ -159,6 +160,11 @@ def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
         origins = {ladder.name: (Row(ladder.name), run) for ladder, run in climbed}
         body = ladder_tables.markdown(Study.of(ladder for ladder, _ in climbed))
         found["ladders"] = f"{caption(list(origins.values()))}\n\n{body}"
+    for run in [run for run in runs if run.report.serving and run.report.serving.points][-1:]:
+        shown = f"![Time to first token against cores]({CURVE})"
+        body = serving_tables.markdown(run.report.serving)
+        found["serving"] = f"{caption([(Row('serving'), run)])}\n\n{shown}\n\n{body}"
+        plot.draw(dataclasses.replace(run.report, lengths=None), picture.with_name(CURVE))
     times = [run.report.compile_time for run in runs if run.report.compile_time]
     if times and not (first := times[-1]).failure:
         found["first call"] = (

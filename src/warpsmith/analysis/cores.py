@@ -69,12 +69,18 @@ def allowed() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
+def most(root: Path = _ROOT) -> int:
+    """The largest budget of whole cores that would not be throttled, and at least one."""
+    return max(int(available(root).available), 1)
+
+
 def pick(count: int, root: Path = _ROOT) -> list[int]:
     """So many of the allowed cores, on separate physical cores as far as there are any."""
     if not hasattr(os, "sched_setaffinity"):
         raise InputError("a budget of cores needs CPU affinity, which this system does not have")
-    if not 1 <= count <= len(cpus := allowed()):
-        raise InputError(f"cannot run on {count} cores: this process may use 1 to {len(cpus)}")
+    if not 1 <= count <= most(root):
+        raise InputError(f"cannot run on {count} cores: this process may use 1 to {most(root)}")
+    cpus = allowed()
     physical = [_siblings(cpu, root) or cpu for cpu in cpus]
     turn = {cpu: physical[:at].count(physical[at]) for at, cpu in enumerate(cpus)}
     return sorted(cpus, key=turn.__getitem__)[:count]

@@ -1,11 +1,13 @@
-"""Throughput against length, as a picture that reads on a light page and on a dark one."""
+"""A study, as a picture that reads on a light page and on a dark one."""
 
+import functools
 import importlib.util
 from pathlib import Path
 from typing import Any
 
 from warpsmith.base.errors import InputError
 from warpsmith.bench.records import OURS, TITLES, BenchReport, Lengths
+from warpsmith.bench.serving import tables as serving
 
 _INK = "#7b838c"  # about as far from white as from a dark page
 _STYLES = {
@@ -52,17 +54,20 @@ def require(path: Path) -> None:
 
 
 def draw(report: BenchReport, path: Path) -> None:
+    """Throughput against length, or else the serving study."""
     require(path)
-    if not report.lengths or not report.lengths.contenders:
+    if report.lengths and report.lengths.contenders:
+        drawn = functools.partial(figure, report.lengths)
+    elif report.serving and report.serving.points:
+        drawn = functools.partial(serving.figure, report.serving)
+    else:
         raise InputError("these results have nothing to draw: run `warpsmith bench lengths`")
     import matplotlib.style
 
     with matplotlib.style.context(["default", _SETTINGS]):
         metadata = {"Date": None, "Creator": None} if path.suffix.lower() == ".svg" else None
         try:
-            figure(report.lengths, report.device).savefig(
-                path, dpi=160, transparent=True, metadata=metadata
-            )
+            drawn(report.device).savefig(path, dpi=160, transparent=True, metadata=metadata)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from warpsmith.base.errors import InputError
 from warpsmith.bench.ladders.records import Study
+from warpsmith.bench.serving.records import Serving
 from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
@@ -194,13 +195,15 @@ class BenchReport:
     compile_time: CompileTime | None = None
     seconds: float = 0.0
     ladders: Study | None = None
+    serving: Serving | None = None
 
     @property
     def passed(self) -> bool:
         compiled = self.compile_time is None or not self.compile_time.failure
         studied = self.lengths.rows if self.lengths else []
         climbed = self.ladders is None or self.ladders.passed
-        return compiled and climbed and all(row.passed for row in (*self.rows, *studied))
+        served = self.serving is None or not self.serving.failure
+        return compiled and climbed and served and all(r.passed for r in (*self.rows, *studied))
 
     def to_json(self) -> str:
         return record.to_json(self)

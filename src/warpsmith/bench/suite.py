@@ -19,6 +19,9 @@ from warpsmith.bench.crew import Crew
 from warpsmith.bench.ladders import study as ladders
 from warpsmith.bench.ladders.records import STUDIES
 from warpsmith.bench.records import BenchReport, CompileTime, Lengths, Point, Row, Settings
+from warpsmith.bench.serving import study as serving
+from warpsmith.bench.serving.records import NAME as SERVING
+from warpsmith.bench.serving.records import Plan, Serving
 from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.measure import devices
 from warpsmith.programs import examples
@@ -52,6 +55,7 @@ class Selection:
     study: Lengths | None = None
     points: Sequence[Point] = ()
     ladders: tuple[str, ...] = ()
+    serving: Plan | None = None
 
 
 def choose(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -69,11 +73,16 @@ def select(
     head_sizes: Sequence[int] = (),
     chosen_lengths: Sequence[int] = (),
     to_draw: bool = False,
+    model: str | None = None,
+    budgets: Sequence[int] = (),
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    known = (*GROUPS, lengths.NAME, *STUDIES, *examples.NAMES, *rows.TRAINED)
+    known = (*GROUPS, lengths.NAME, *STUDIES, SERVING, *examples.NAMES, *rows.TRAINED)
     names = choose("workload", names, known)
-    if head_sizes or chosen_lengths or to_draw:
+    if (model or budgets) and SERVING not in names:
+        raise InputError(f"--model and --cores need {SERVING!r} among the names")
+    served = serving.plan(settings, model, budgets) if SERVING in names else None
+    if head_sizes or chosen_lengths or (to_draw and not served):
         if names and lengths.NAME not in names:
             raise InputError(f"--heads, --lengths and --plot need {lengths.NAME!r} among the names")
         names = names or (lengths.NAME,)
@@ -82,12 +91,12 @@ def select(
         names = (*GROUPS, lengths.NAME) if whole else CPU_ROWS
         names += ("ladders",) * (settings.device != "cpu")
     climbs = tuple(dict.fromkeys(each for name in names for each in STUDIES.get(name, ())))
-    names = [name for name in names if name not in STUDIES]
+    names = [name for name in names if name not in (*STUDIES, SERVING)]
     single = [each for name in names if name != lengths.NAME for each in GROUPS.get(name, [name])]
     if lengths.NAME not in names:
-        return Selection(tuple(dict.fromkeys(single)), ladders=climbs)
+        return Selection(tuple(dict.fromkeys(single)), ladders=climbs, serving=served)
     study, points = lengths.plan(settings, head_sizes, chosen_lengths)
-    return Selection(tuple(dict.fromkeys(single)), study, points, climbs)
+    return Selection(tuple(dict.fromkeys(single)), study, points, climbs, served)
 
 
 def run(
@@ -128,6 +137,10 @@ def run(
         if selection.ladders:
             size = workers or _usual_workers(device)
             report.ladders = ladders.run(selection.ladders, settings, say, size, timeout)
+            save()
+        if selection.serving:
+            report.serving = Serving(selection.serving)
+            serving.run(report.serving, settings.device, say, save, timeout)
             save()
         if single:
             name = "causal" if "causal" in single else single[0]

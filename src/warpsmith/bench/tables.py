@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 
 from warpsmith.bench.ladders import tables as ladders
 from warpsmith.bench.records import BenchReport, Entry, Lengths, MemoryTarget, Row
+from warpsmith.bench.serving import tables as serving
 from warpsmith.report import terminal
 from warpsmith.report.terminal import milliseconds, size, text
 
@@ -108,6 +109,8 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
         yield from (text(remark, "yellow") for remark in remarks(report.lengths.rows))
     if report.ladders:
         yield ladders.of_study(report.ladders)
+    if report.serving:
+        yield serving.of_study(report.serving)
     if (figure := report.compile_time) and figure.failure:
         yield text(f"\nFirst call of {figure.name}: {figure.failure}", "yellow")
     elif figure:

@@ -11,6 +11,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.cli import flags, output
 
 _STUDY = "Throughput against length"
+_SERVING = "Time to first token against cores"
 
 
 def bench(
@@ -18,8 +19,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
-            "models, training, depthwise and train_models, or the studies lengths and ladders. "
-            "By default, this device's suite."
+            "models, training, depthwise and train_models, or the studies lengths, ladders and "
+            "serving. By default, this device's suite."
         ),
     ] = None,
     peers: Annotated[
@@ -55,6 +56,15 @@ def bench(
         Path | None,
         typer.Option("--plot", help="Draw it in an .svg or .png file.", rich_help_panel=_STUDY),
     ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            help="A Hugging Face name or folder; GPT-2 by default.", rich_help_panel=_SERVING
+        ),
+    ] = None,
+    cores: Annotated[
+        list[str] | None, typer.Option(help="Budgets, as in 2,4,8.", rich_help_panel=_SERVING)
+    ] = None,
     as_json: flags.Json = False,
     device: flags.Device = None,
     small: flags.Small = False,
@@ -67,7 +77,18 @@ def bench(
         if picture:
             plot.require(picture)
         if saved:
-            if names or peers or plans or heads or lengths or file or device or small:
+            if (
+                names
+                or peers
+                or plans
+                or heads
+                or lengths
+                or model
+                or cores
+                or file
+                or device
+                or small
+            ):
                 raise InputError("--from measures nothing, and goes only with --plot and --json")
             report = records.BenchReport.read(saved)
         else:
@@ -88,9 +109,10 @@ def bench(
                 seconds,
                 tune_seconds,
             )
-            narrowed = _integers("--heads", heads), _integers("--lengths", lengths)
+            narrowed = flags.integers("--heads", heads), flags.integers("--lengths", lengths)
+            served = model, flags.integers("--cores", cores)
             report = suite.run(
-                suite.select(names or (), settings, *narrowed, to_draw=picture is not None),
+                suite.select(names or (), settings, *narrowed, picture is not None, *served),
                 settings,
                 say=progress,
                 show=lambda row: output.show(tables.of_row(row)),
@@ -108,10 +130,3 @@ def bench(
             plot.draw(report, picture)
     if not report.passed:
         raise typer.Exit(1)
-
-
-def _integers(flag: str, given: list[str] | None) -> list[int]:
-    parts = [part.strip() for value in given or () for part in value.split(",")]
-    if wrong := [part for part in parts if not part.isdecimal()]:
-        raise InputError(f"{flag} takes whole numbers joined by commas, not {wrong[0]!r}")
-    return [int(part) for part in parts]

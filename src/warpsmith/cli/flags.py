@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from warpsmith.base.errors import InputError
+
 if TYPE_CHECKING:
     from warpsmith.programs.request import Loaded
 
@@ -63,3 +65,10 @@ def load(
         device_named(device), floats, batch, length, *given, small, for_gpu, shapes_only, training
     )
     return loader.load(program, request)
+
+
+def integers(flag: str, given: list[str] | None) -> list[int]:
+    parts = [part.strip() for value in given or () for part in value.split(",")]
+    if wrong := [part for part in parts if not part.isdecimal()]:
+        raise InputError(f"{flag} takes whole numbers joined by commas, not {wrong[0]!r}")
+    return [int(part) for part in parts]
