@@ -1,9 +1,12 @@
 """The record of one `profile` call: findings, then the figures that they rest on."""
 
+import dataclasses
 from dataclasses import dataclass, field
 from typing import Literal
 
-from warpsmith.report import record
+from rich.console import RenderableType
+
+from warpsmith.report import profile_text, record, terminal
 
 Bound = Literal["compute", "memory", "launch", "unknown"]
 Pass = Literal["forward", "input gradient", "weight gradient", "backward"]
@@ -18,7 +21,9 @@ Cause = Literal[
     "cores",
     "late rank",
     "communication",
-    "host",
+    "host",  # long stretches of other work on the CPU
+    "held",  # work that had been launched, and did not start
+    "profiler",  # the profiler's own work, which is never a finding
 ]
 
 
@@ -114,6 +119,17 @@ class Stall:
     time_us: float
     gaps: int
     culprits: list[Share] = field(default_factory=list)  # what the host was in, longest first
+    before_us: float = 0.0  # more of the same before the span begins, and so not in `time_us`
+
+
+@dataclass
+class Load:
+    """The busy time of one sort, judged by names and durations alone."""
+
+    cause: Cause
+    time_us: float
+    count: int
+    top: list[Share] = field(default_factory=list)
 
 
 @dataclass
@@ -156,12 +172,18 @@ class RankRecord:
     copy_us: float = 0.0  # in copies and memsets with no kernel beside them
     host_us: float = 0.0  # from the first host event to the end of the last
     launches: dict[str, int] = field(default_factory=dict)  # calls that launched kernels, by name
+    # Together these two make up the span; without device events, the host's time.
     stalls: list[Stall] = field(default_factory=list)
+    loads: list[Load] = field(default_factory=list)
     top: list[Share] = field(default_factory=list)  # kernels; without any, operators
     wait_us: float | None = None  # in collectives, for other ranks to arrive
     late_us: float | None = None  # that others waited for this rank
     late_count: int | None = None  # collectives that it was the last to join
     timeline: Timeline | None = None
+
+    @property
+    def has_device(self) -> bool:
+        return bool(self.kernels or self.span_us)
 
 
 @dataclass
@@ -181,4 +203,12 @@ class ProfileReport:
     notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        return record.to_json(self)
+        """All but the timelines, which are pictures and would be most of the text."""
+        ranks = [dataclasses.replace(rank, timeline=None) for rank in self.ranks]
+        return record.to_json(dataclasses.replace(self, ranks=ranks))
+
+    def __str__(self) -> str:
+        return terminal.plain(self)
+
+    def __rich__(self) -> RenderableType:
+        return profile_text.render(self)

@@ -9,7 +9,11 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# Also what reverses the direction of text, and the half pairs that JSON allows and UTF-8 does not.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CPP_NOISE = re.compile(
+    r"^void |\(anonymous namespace\)::|\b(at|native|std|c10|detail)::|\([^()]*\)$"
+)
 
 
 def text(value: object, style: str = "") -> Text:
@@ -49,3 +53,18 @@ def size(count: int | None) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count} B"
+
+
+def duration(us: float | None) -> str:
+    if us is None:
+        return "-"
+    value, unit = (us / 1e6, "s") if us >= 1e6 else (us / 1e3, "ms") if us >= 1e3 else (us, "us")
+    return f"{milliseconds(value) if value else 0} {unit}"
+
+
+def short(name: str, most: int = 90) -> str:
+    """A name on one line. A long C++ one first loses its namespaces and its parameters."""
+    name = " ".join(name[: 20 * most].split())
+    if name.startswith("void ") or len(name) > most:
+        name = _CPP_NOISE.sub("", name)
+    return name if len(name) <= most else f"{name[: most - 3]}..."

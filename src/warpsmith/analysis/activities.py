@@ -1,0 +1,96 @@
+"""What an event's name says about it. Every pattern that diagnosis rests on is here."""
+
+import re
+
+import numpy as np
+
+from warpsmith.analysis.trace.events import Kind, Trace
+from warpsmith.report.profile import Cause
+
+LAUNCH = re.compile(r"^(cu|cuda|hip)\w*Launch(?!Host)").match
+GRAPH_LAUNCH = re.compile(r"^(cu|cuda|hip)GraphLaunch").match
+# Calls that return only when the device has caught up.
+BLOCKING = re.compile(
+    r"^(cu|cuda|hip)(\w*Synchronize|Memcpy(2D|3D|DtoH|WithStream)?|Free(Host)?|MemFree)(_\w+)?$"
+).match
+READ_BACK = re.compile(r"^aten::(item|_local_scalar_dense|is_nonzero)$").match
+UPLOAD = re.compile(r"HtoD|Host -> Device|HostToDevice").search
+DOWNLOAD = re.compile(r"DtoH|Device -> Host|DeviceToHost").search
+HOST_COLLECTIVE = re.compile(r"^(gloo|mpi|ucc):(?!:)").match
+HOST_MESSAGE = re.compile(r"^(gloo|mpi|ucc):(send|recv)").match
+ALLOCATION = re.compile(r"^(cu|cuda|hip)\w*(Malloc|Alloc|MemCreate|MemMap)").match
+COMPILATION = re.compile(r"dynamo_timed|Module ?Load|Library ?Load|Lazy Function|autotun").search
+PROFILER = re.compile(r"Activity Buffer Request|Buffer Flush|Instrumentation").search
+ATEN = re.compile(r"^aten::").match
+STEP = re.compile(r"^ProfilerStep#").match
+
+_DATA_WORDS = re.compile(
+    r"data.?load|data.?pipe|(load|get|next|fetch).?(data|batch)(?![a-z])|tokeni[sz]|collate",
+    re.IGNORECASE,
+).search
+_DATA_FILES = re.compile(
+    r"torch/utils/data/|torchdata/|tokenization_utils|tiktoken/|sentencepiece/|"
+    r"(^|/)datasets/(arrow|iterable)_dataset|webdataset/"
+).search
+_FRAME = re.compile(r"(.*)\(\d+\): (.*)", re.DOTALL).fullmatch
+_LIBRARY_FILE = re.compile(r"(^|/)(torch|warpsmith|nn/modules)/|^<|contextlib").search
+
+# The first that matches: the names of some helpers of products have "gemm" or "conv" in them too.
+_KERNELS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
+    ("memory", re.compile(r"elementwise|triton_(poi|red|per)_|gemv|splitKreduce|nchw\w*Kernel")),
+    (
+        "compute",
+        re.compile(
+            r"(?<!fb)gemm|nvjet|xmma|cutlass|^Cijk_|triton_tem_|flash|fmha|sdpa|[wd]grad|convolve"
+        ),
+    ),
+    (
+        "memory",
+        re.compile(
+            r"reduce|soft_?max|norm|bn_|copy|index|gather|scatter|embedding|pool|multi_tensor|"
+            r"dropout|transpose|sort|scan|depthwise|nhwcTo",
+            re.IGNORECASE,
+        ),
+    ),
+)
+
+
+def usual_bound(kernel: str) -> Cause:
+    """What bounds most kernels of this kind."""
+    return next((cause for cause, pattern in _KERNELS if pattern.search(kernel)), "kernels")
+
+
+def is_data(name: str) -> bool:
+    """Of a frame, only the function and known libraries count: any script may be so named."""
+    if frame := _FRAME(name):
+        return bool(_DATA_FILES(frame[1].replace("\\", "/")) or _DATA_WORDS(frame[2]))
+    return bool(_DATA_WORDS(name))
+
+
+def is_users_frame(name: str) -> bool:
+    frame = _FRAME(name)
+    return bool(frame and not _LIBRARY_FILE(frame[1].replace("\\", "/")))
+
+
+def kernel_launches(trace: Trace) -> np.ndarray:
+    """A mask of the calls that launched kernels: known by name, or by the kernels they own."""
+    mask = trace.of(Kind.CALL) & trace.named(LAUNCH)
+    owners = trace.launches(np.flatnonzero(trace.of(Kind.KERNEL, Kind.COLLECTIVE)))
+    mask[owners[owners >= 0]] = True
+    return mask
+
+
+def loading(trace: Trace, work: np.ndarray) -> np.ndarray:
+    """A mask of data loading and tokenising on the threads that issue `work`.
+
+    A thread that only loads does so all the time, and holds nobody up until one of those waits.
+    A range with most of the work inside it is the training loop, whatever it is called.
+    """
+    mask = trace.of(Kind.ANNOTATION, Kind.OPERATOR, Kind.PYTHON) & trace.named(is_data)
+    if work.any():
+        mask &= np.isin(trace.lane, np.unique(trace.lane[work]))
+        rows, starts = np.flatnonzero(mask), trace.start[work]
+        inside = np.searchsorted(starts, trace.end[rows])
+        inside -= np.searchsorted(starts, trace.start[rows])
+        mask[rows[2 * inside > len(starts)]] = False
+    return mask
