@@ -51,3 +51,13 @@ def needs_nvrtc():
 def device(request):
     """The name of each device in turn."""
     return request.param
+
+
+@pytest.fixture
+def graph_device(device, monkeypatch):
+    """Each device in turn, with CUDA graphs and streams imitated on the CPU."""
+    if device == "cpu":
+        from runtime import capture_on_cpu
+
+        capture_on_cpu.install(monkeypatch)
+    return torch.empty(0, device=device).device

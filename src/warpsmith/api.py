@@ -1,7 +1,7 @@
 """The public functions."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from warpsmith.measure.verify import verify
@@ -19,6 +19,7 @@ __all__ = [
     "loop_on_device",
     "loss_only",
     "optimize",
+    "prefetch",
     "resident",
     "segment_reduce",
     "verify",
@@ -43,7 +44,8 @@ def optimize(
         inputs: one example call, as a tuple of arguments or a dict of keyword arguments.
         budget: seconds for the search. A plan that is under way when they end is finished.
         progress: receives a line of text at each step.
-        plans: names among "eager", "warpsmith", "warpsmith+inductor" and "torch.compile".
+        plans: names among "eager", "warpsmith", "warpsmith+inductor" and "torch.compile", each
+            alone or followed by "+graph" or "+streams". By default, what bounds the call decides.
         training: verify gradients too, time forward plus backward, and serve calls that need them.
 
     Returns:
@@ -108,6 +110,16 @@ def loop_on_device(
     from warpsmith.runtime.loops import Loop
 
     return Loop(step, until, max_steps)
+
+
+def prefetch(batches: Iterable[Any], device: "torch.device | str | None" = None) -> Iterator[Any]:
+    """The batches with their tensors on `device`, each copied while the one before is in use.
+
+    A batch is any nest of containers. `device` is by default the current GPU, or else the CPU.
+    """
+    from warpsmith.runtime.prefetch import prefetch
+
+    return prefetch(batches, device)
 
 
 def segment_reduce(

@@ -35,9 +35,14 @@ def test_every_plan_is_verified_and_the_fastest_is_chosen(device):
     data = json.loads(fast.report.to_json())
     plans = {plan["name"]: plan for plan in data["plans"]}
     on_gpu = {"warpsmith+inductor"} if device == "cuda" else set()
-    assert plans.keys() == {"eager", "torch.compile", "warpsmith"} | on_gpu
+    assert {name for name in plans if not name.endswith(("+graph", "+streams"))} == {
+        "eager",
+        "torch.compile",
+        "warpsmith",
+    } | on_gpu
     if "Compiler" in (plans["torch.compile"]["reason"] or ""):  # Inductor needs C++ on a CPU
         del plans["torch.compile"]
+    plans = {k: plan for k, plan in plans.items() if "+graph again" not in (plan["reason"] or "")}
     for plan in plans.values():
         assert plan["verified"] and plan["ms"] > 0 and plan["peak_bytes"] > 0, plan
         assert any(plan["name"] in line for line in lines)

@@ -1,8 +1,6 @@
 """Stands in for PyTorch's capture and the driver's graphs, so that a loop's graph runs on a CPU.
 
-A capture keeps the operators that ran and undoes their effects. A replay runs those alone, on the
-same memory, with none of the step's Python. The driver reads the real parameter structs as CUDA
-would, and runs the source of loops.cu.
+The driver reads the real parameter structs as CUDA would, and runs the source of loops.cu.
 """
 
 import contextlib
@@ -10,48 +8,16 @@ import ctypes
 import struct
 import types
 
-import torch
 from recording_driver import Recorder
 from runtime import launch_on_cpu
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from runtime.capture_on_cpu import Tape
 
 from warpsmith.base import driver as base_driver
-from warpsmith.base.errors import Unsupported
-from warpsmith.runtime import loops, while_graph
+from warpsmith.runtime import capture, while_graph
 from warpsmith.runtime.capture import Capture
 
 HANDLE = 2**63 + 5
 CONTEXT = 0xC0
-
-
-class Tape(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.overwritten = [], []
-
-    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-        if operator is torch.ops.aten._local_scalar_dense.default:
-            raise Unsupported("the step cannot be captured (it reads a value on the host)")
-        if operator.is_view or torch.Tag.inplace_view in operator.tags or "set_" in str(operator):
-            return operator(*args, **kwargs or {})
-        if operator._schema.is_mutable:
-            self.overwritten.append((args[0].detach(), args[0].clone()))
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    @torch.no_grad()
-    def undo(self):
-        for tensor, before in reversed(self.overwritten):
-            tensor.copy_(before)
-
-    @torch.no_grad()
-    def replay(self):
-        for operator, args, kwargs, result in self.calls:
-            for room, value in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs))):
-                if torch.is_tensor(room) and room is not value:
-                    room.copy_(value)
 
 
 class Graphs(Recorder):
@@ -66,11 +32,8 @@ class Graphs(Recorder):
         self.alive, self.runs, self.stream, self.pool_bytes = set(), 0, 7, 0
 
     def capture(self, work, device):
-        try:
-            with Tape() as tape:
-                result = work()
-        finally:
-            tape.undo()
+        tape = Tape()
+        result = tape.record(work)
         self.tapes.append(tape)
         number = len(self.tapes)
         return Capture(
@@ -154,8 +117,8 @@ def install(monkeypatch):
         monkeypatch.setattr(module, "selected", lambda index: contextlib.nullcontext())
     monkeypatch.setattr(base_driver, "_module", lambda cubin, index: None)
     monkeypatch.setattr(while_graph, "_kernels", lambda index: binary)
-    monkeypatch.setattr(while_graph, "capture", fake.capture)
+    monkeypatch.setattr(capture, "capture", fake.capture)
     monkeypatch.setattr(while_graph, "obstacle", lambda device: None)
-    monkeypatch.setattr(while_graph, "current_stream", lambda device: fake.stream)
-    monkeypatch.setattr(loops, "_most_bytes", lambda device: 2**30)
+    monkeypatch.setattr(capture, "current_stream", lambda device: fake.stream)
+    monkeypatch.setattr(capture, "most_bytes", lambda device: 2**30)
     return fake

@@ -347,7 +347,7 @@ def test_a_spoilt_capture_is_ended_by_an_empty_one(driver, monkeypatch):
     class Graph:
         stream, tidy = "idle", True
 
-        def capture_begin(self, capture_error_mode):
+        def capture_begin(self, pool, capture_error_mode):
             self.stream, self.tidy = "sound", False
 
         def capture_end(self):
@@ -365,7 +365,7 @@ def test_a_spoilt_capture_is_ended_by_an_empty_one(driver, monkeypatch):
     driver.cuStreamIsCapturing = lambda stream: (driver.ok, graph.stream != "idle")
     monkeypatch.setattr(capture, "bindings", lambda name: driver)
     with pytest.raises(RuntimeError, match="not permitted"):
-        capture._recorded(work, graph, 7)
+        capture._recorded(work, graph, 7, None)
     assert graph.tidy and graph.stream == "idle"
 
 

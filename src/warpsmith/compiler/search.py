@@ -19,7 +19,7 @@ from warpsmith.compiler.generate import Generator
 from warpsmith.compiler.ir.nodes import Tensor, find
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
-from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
+from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule, is_starved
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.compiler.schedule.window_nest import windows_apart
 from warpsmith.compiler.schedule.window_space import Sliding
@@ -163,10 +163,8 @@ class Search:
         touched = [
             t for steps in list(plans.values())[:1] for step in steps for t in step.kernel.tensors()
         ]
-        if (
-            len(plans) < 2
-            or sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES
-        ):
+        small = sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES
+        if len(plans) < 2 or (small and not self._is_starved(plans)):
             return self._first(fused, key, candidates)
         ready = self._compile_all(fused, plans)
         if not ready:
@@ -189,6 +187,12 @@ class Search:
         winner = self._first_to_agree(fused, {schedule: plans[schedule] for schedule in ranked})
         self.choices[key] = dataclasses.asdict(winner)
         return plans[winner]
+
+    def _is_starved(self, plans: Mapping[Schedule, list[Step]]) -> bool:
+        """Under a CUDA graph, such a kernel takes several times as long as its launch."""
+        sizes, device = self.generator.sizes, self.generator.device
+        first = next((s for s in plans if s.pipeline is None and s.sliding is None), None)
+        return first is not None and is_starved(plans[first][0].kernel, first, sizes, device)
 
     def _first_to_agree(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> Schedule:
         """Assemblers have miscompiled Hopper's products, so a pipeline must agree with Triton."""

@@ -23,6 +23,8 @@ from torch._dynamo import config, eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from warpsmith.compiler.frontend.fx_tools import restore_checkpoints
+
 GraphCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
 # By default Dynamo misses a hook added later, `model.half()`, and a function's changed defaults.
@@ -44,6 +46,12 @@ _serial = itertools.count()
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """What `torch.compile` does with a graph by default."""
     return torch._dynamo.lookup_backend("inductor")(graph, inputs)  # type: ignore[arg-type]
+
+
+def unchanged(graph: torch.fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
+    restore_checkpoints(graph)
+    graph.recompile()
+    return graph.forward
 
 
 def eager_random_numbers(graph: torch.fx.GraphModule) -> contextlib.AbstractContextManager[Any]:

@@ -41,7 +41,7 @@ class _Runner:
     def __init__(self, model: nn.Module, plan: Plan, report: OptimizeReport) -> None:
         self.model, self.plan, self.report = model, plan, report
         parts = (original(part) for part in model.modules())
-        self.call = plan.caller(getattr(part, "forward", part) for part in parts)
+        self.call = plan.caller(id(model), (getattr(part, "forward", part) for part in parts))
         self.parts: dict[nn.Module, nn.Module] = {}
         self.warn = plan.name != EAGER
 

@@ -1,6 +1,7 @@
 """The ways of running a model that `optimize` chooses among."""
 
 import collections
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -9,7 +10,9 @@ import torch
 from warpsmith.base.errors import InputError
 from warpsmith.compiler.backend import Backend, Options, Region
 from warpsmith.planner import dynamo
-from warpsmith.report.optimize import KernelRecord, LeftRecord, RegionRecord
+from warpsmith.planner.capturing import Switch
+from warpsmith.report.optimize import CaptureRecord, KernelRecord, LeftRecord, RegionRecord
+from warpsmith.runtime.graphs import Graphs
 
 Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -19,14 +22,21 @@ _REST: dict[str, Literal["aten", "inductor"]] = {
     "warpsmith": "aten",
 }
 # Likeliest winner first, so that a short budget is spent where it counts.
-NAMES = (EAGER, *_REST, "torch.compile")
+COMPILERS = (EAGER, *_REST, "torch.compile")
+GRAPH, STREAMS = LAUNCHES = "+graph", "+streams"
+NAMES = tuple(name + launch for name in COMPILERS for launch in ("", *LAUNCHES))
+
+
+def compiler_of(name: str) -> str:
+    return name.removesuffix(GRAPH).removesuffix(STREAMS)
 
 
 def select(names: Sequence[str] | None, device: torch.device) -> list[str]:
     """The plans to try, in order."""
     if names is None:
-        return [name for name in NAMES if device.type == "cuda" or _REST.get(name) != "inductor"]
-    known = ", ".join(NAMES)
+        on_gpu = device.type == "cuda"
+        return [name for name in COMPILERS if on_gpu or _REST.get(name) != "inductor"]
+    known = f"{', '.join(COMPILERS)}, each alone or followed by {' or '.join(LAUNCHES)}"
     if isinstance(names, str) or not isinstance(names, Sequence) or not names:
         raise InputError(f"plans must be a list of names from {known}, got {names!r}")
     for name in names:
@@ -47,34 +57,54 @@ class Plan:
     ) -> None:
         self.name, self._given = name, choices or {}
         self._backend: Backend | None = None
-        self._callers: list[dynamo.Compiled] = []
-        if name in _REST:
-            options = Options(rest=_REST[name], tune_seconds=tune_seconds, choices=choices)
-            self._backend = Backend(options)
+        self._callers: dict[object, dynamo.Compiled] = {}
+        self._switch, self._family = Switch(), [self]
+        self.captured = _graphs_for(name)
+        if rest := _REST.get(compiler_of(name)):
+            self._backend = Backend(Options(rest=rest, tune_seconds=tune_seconds, choices=choices))
 
-    def caller(self, functions: Iterable[Callable[..., Any]]) -> Call:
+    def sibling(self, name: str) -> "Plan":
+        """The same compiled code, launched in another way. Only one may run at a time."""
+        plan = copy.copy(self)
+        plan.name, plan.captured = name, _graphs_for(name)
+        self._family.append(plan)
+        return plan
+
+    def caller(self, owner: object, functions: Iterable[Callable[..., Any]]) -> Call:
         if self.name == EAGER:
             return _plain
-        compiler = dynamo.inductor if self._backend is None else self._compile
-        self._callers.append(dynamo.Compiled(compiler, functions))
-        return self._callers[-1]
+        if owner not in self._callers:
+            self._callers[owner] = dynamo.Compiled(self._switch.around(self._compile), functions)
+        compiled, switch, captured = self._callers[owner], self._switch, self.captured
+
+        def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Any) -> Any:
+            switch.graphs = captured
+            return compiled(function, args, kwargs)
+
+        return call
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        assert self._backend is not None
+        if self._backend is None:
+            unchanged = compiler_of(self.name) == EAGER
+            return (dynamo.unchanged if unchanged else dynamo.inductor)(graph, inputs)
         with dynamo.eager_random_numbers(graph):
             return self._backend(graph, inputs)
 
     def close(self) -> None:
-        for caller in self._callers:
+        """The compiled code goes with the last of its plans."""
+        self._family.remove(self)
+        if self.captured:
+            self.captured.clear()
+        for caller in () if self._family else self._callers.values():
             caller.close()
 
     @property
     def graphs(self) -> int:
-        return sum(caller.graphs for caller in self._callers)
+        return sum(caller.graphs for caller in self._callers.values())
 
     @property
     def direct(self) -> bool:
-        return bool(self._callers) and self._callers[0].direct
+        return bool(self._callers) and next(iter(self._callers.values())).direct
 
     def choices(self) -> dict[str, Any]:
         # Schedules that were loaded count even if no call has needed them yet.
@@ -86,10 +116,20 @@ class Plan:
             alike[region.name].append(region)
         return [_describe(regions) for regions in alike.values()]
 
+    def captures(self) -> list[CaptureRecord]:
+        return [
+            CaptureRecord(each.steps, each.streams, each.bytes, each.one_stream_reason)
+            for each in (self.captured.replays if self.captured else ())
+        ]
+
     def left(self) -> list[LeftRecord]:
         left = () if self._backend is None else self._backend.left
         counts = collections.Counter((item.operation, item.reason, item.source) for item in left)
         return [LeftRecord(*key, count) for key, count in counts.most_common()]
+
+
+def _graphs_for(name: str) -> Graphs | None:
+    return Graphs(branch=name.endswith(STREAMS)) if name.endswith(LAUNCHES) else None
 
 
 def _describe(regions: list[Region]) -> RegionRecord:

@@ -1,5 +1,6 @@
 """The search: build each plan, verify it, time those that pass, and keep the fastest."""
 
+import contextlib
 import math
 import numbers
 import time
@@ -13,17 +14,19 @@ from warpsmith.base.errors import InputError, VerificationError
 from warpsmith.measure import devices, memory, state
 from warpsmith.measure.timing import Timing, time_interleaved
 from warpsmith.measure.verify import Verdict
-from warpsmith.planner import module, plans
+from warpsmith.planner import capturing, module, plans
 from warpsmith.planner.checks import Checks, RegionCall, recorded_regions
 from warpsmith.planner.example import Example, name_of, summary
 from warpsmith.planner.plans import EAGER, Plan
-from warpsmith.planner.split import split_time
+from warpsmith.planner.split import busy_share, split_time
 from warpsmith.report.optimize import OptimizeReport, PlanRecord, Status
 
 _MOST_TUNING_SECONDS = 10.0  # for one kernel
 _KERNELS_TO_TUNE = 20  # what is left of the budget is shared as if among so many
 _TIMING_SECONDS = 0.3  # for one plan, unless its calls are slow
 _SETTLING_COMPILES = 3
+_SETTLING_CALLS = 3  # one to warm up, one to capture, and one where a first call sets things up
+_BUSY = 0.97  # if the GPU works for this share of a call, launches cost it nothing
 
 
 class NoPlanError(VerificationError):
@@ -97,6 +100,7 @@ class _Search:
             training=training,
         )
         self.candidates: dict[str, _Candidate] = {}
+        self.open_ended = names is None
         if module.is_training(model) and not training:
             self._note(
                 "The model is in train mode: the plan serves only calls under no_grad(). "
@@ -108,14 +112,18 @@ class _Search:
     def run(self) -> module.Optimized:
         report = self.report
         try:
-            for record in report.plans:
+            for record in report.plans:  # which grows on the way
                 self._consider(record)
+                if self.open_ended and record.verified and record.name in plans.COMPILERS:
+                    self._add_launch_plans(self.candidates[record.name])
             self._time()
             if not self.candidates:
                 raise NoPlanError(report)
             best = min(self.candidates.values(), key=lambda each: each.record.ms or 0.0)
             self._profile(best)
             report.chosen = best.plan.name
+            if best.plan.captured:
+                best.plan.captured.hurry = False
             return self.candidates.pop(report.chosen).view
         finally:
             for name in list(self.candidates):
@@ -133,12 +141,13 @@ class _Search:
         if self.candidates and self.remaining <= 0:
             record.reason = f"the budget of {self.budget:g} s was spent"
             return
-        tuning = min(_MOST_TUNING_SECONDS, max(self.remaining, 0.0) / _KERNELS_TO_TUNE)
-        plan = Plan(record.name, tuning)
+        plan, sibling = self._plan(record.name)
         candidate = _Candidate(plan, module.wrap(self.model, plan, self.report), record)
         self.candidates[record.name] = candidate
         try:
-            if record.name != EAGER:
+            if plan.captured:
+                self._verify_captured(candidate, sibling)
+            elif record.name != EAGER:
                 self._verify(candidate, self._build(candidate))
             elif self.example.eager_seconds is None:
                 raise _Dropped(record, "out of memory", "it ran out of memory")
@@ -147,6 +156,69 @@ class _Search:
             self.say(f"{record.name}: {record.reason}")
         if not record.verified:
             self._discard(record.name)
+
+    def _plan(self, name: str) -> tuple[Plan, PlanRecord | None]:
+        """With the record of a verified plan whose compiled code it shares, if there is one."""
+        for other in self.candidates.values():
+            shared = plans.compiler_of(other.plan.name) == plans.compiler_of(name)
+            if shared and EAGER not in (name, other.plan.name):
+                return other.plan.sibling(name), other.record
+        tuning = min(_MOST_TUNING_SECONDS, max(self.remaining, 0.0) / _KERNELS_TO_TUNE)
+        return Plan(name, tuning), None
+
+    def _add_launch_plans(self, candidate: _Candidate) -> None:
+        """Where a plan leaves the GPU waiting for the host, its CUDA graphs are worth a try."""
+        record, records = candidate.record, self.report.plans
+        if self.example.device.type != capturing.DEVICE_TYPE:
+            return
+        with contextlib.suppress(RuntimeError), state.preserved(self.example.program):
+            record.busy = busy_share(self.example.repeatable(candidate.view), self.example.device)
+        if record.busy is not None and record.busy >= _BUSY:
+            self._note("No CUDA graph is tried for a plan that keeps the GPU busy as it is.")
+            return
+        # Eager's kernels are the least likely to win, so their graphs come last.
+        at = len(records) if record.name == EAGER else records.index(record) + 1
+        records[at:at] = [PlanRecord(record.name + launch) for launch in plans.LAUNCHES]
+
+    def _verify_captured(self, candidate: _Candidate, sibling: PlanRecord | None) -> None:
+        """It is the replays that are verified, so each shape is captured as soon as it can be."""
+        record, graphs = candidate.record, candidate.plan.captured
+        assert graphs is not None
+        if self.example.device.type != capturing.DEVICE_TYPE:
+            raise _Dropped(record, "skipped", "CUDA graphs need a GPU")
+        graphs.hurry = True
+        calls = self._build(candidate)
+        if sibling:  # its regions were verified as that plan's
+            calls, record.regions = [], sibling.regions
+            record.compile_seconds = sibling.compile_seconds
+        record.compile_seconds = (record.compile_seconds or 0.0) + self._settle(candidate)
+        if not record.captures:
+            reasons = "; ".join(record.uncaptured) or "no call was like the one before"
+            raise _Dropped(record, "skipped", f"nothing could be captured: {reasons}")
+        if graphs.branch and all(each.streams == 1 for each in record.captures):
+            single = plans.compiler_of(record.name) + plans.GRAPH
+            if single in self.candidates:
+                reason = record.captures[0].one_stream_reason
+                raise _Dropped(record, "skipped", f"it would be {single} again: {reason}")
+        replayed = graphs.replayed
+        self._verify(candidate, calls)
+        if graphs.replayed == replayed:
+            raise _Dropped(record, "unverified", "no call of the check was replayed")
+        self._settle(candidate)  # the check's inputs lay elsewhere
+
+    def _settle(self, candidate: _Candidate) -> float:
+        """Seconds of the calls after which the example is replayed."""
+        plan, record = candidate.plan, candidate.record
+        assert plan.captured is not None
+        self.say(f"{record.name}: capturing")
+        try:
+            with state.preserved(self.example.program):
+                call = self.example.repeatable(candidate.view)
+                seconds = sum(self.example.seconds(call) for _ in range(_SETTLING_CALLS))
+        except Exception as error:
+            raise _failure(record, error) from None
+        record.captures, record.uncaptured = plan.captures(), list(plan.captured.reasons)
+        return seconds
 
     def _build(self, candidate: _Candidate) -> list[RegionCall]:
         """Compile by running the example once. Gives the calls of regions that were seen."""
@@ -212,6 +284,8 @@ class _Search:
                 self._discard(name)
             else:
                 record.ms, record.peak_bytes = timing.ms, timing.peak_bytes
+                if record.peak_bytes is not None:
+                    record.peak_bytes += sum(each.bytes for each in record.captures)
                 record.spread = timing.spread if len(timing.samples) > 1 else None
 
     def _timed(self, candidate: _Candidate) -> Callable[[], None]:

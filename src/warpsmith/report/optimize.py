@@ -56,6 +56,16 @@ class TimeSplit:
 
 
 @dataclass
+class CaptureRecord:
+    """One CUDA graph, or in training a forward and a backward one."""
+
+    steps: int  # the operations and kernels that it launches
+    streams: int
+    bytes: int  # that it holds between calls
+    one_stream_reason: str | None = None  # where several were wanted
+
+
+@dataclass
 class PlanRecord:
     name: str
     status: Status = "skipped"
@@ -71,6 +81,9 @@ class PlanRecord:
     direct: bool = False  # whether calls like the example skip Dynamo
     regions: list[RegionRecord] = field(default_factory=list)
     left: list[LeftRecord] = field(default_factory=list)
+    busy: float | None = None  # the share of a call for which the GPU works
+    captures: list[CaptureRecord] = field(default_factory=list)
+    uncaptured: list[str] = field(default_factory=list)  # why parts run without a CUDA graph
 
 
 @dataclass
@@ -111,10 +124,19 @@ def _summary(report: OptimizeReport) -> Iterator[RenderableType]:
     for plan in report.plans:
         if plan.reason:
             yield text(f"{plan.name}: {plan.reason}", "yellow")
+        for reason in plan.uncaptured if plan.verified else ():
+            yield text(f"{plan.name}: a part runs without a CUDA graph, as {reason}", "yellow")
     for note in report.notes:
         yield text(note, "yellow")
     outcome = f"Chosen: {report.chosen}" if report.chosen else "No plan was verified and timed"
     yield text(f"{outcome} (the search took {report.seconds:.1f} s)", "bold")
+    if captures := report.chosen and report.plan(report.chosen).captures:
+        streams = max(each.streams for each in captures)
+        yield text(
+            f"{sum(each.steps for each in captures)} steps replay as {len(captures)} CUDA "
+            f"graph{'s' * (len(captures) > 1)} on {streams} stream{'s' * (streams > 1)}, "
+            f"which hold {size(sum(each.bytes for each in captures))}"
+        )
     if split := report.split:
         yield text(
             f"One profiled call: {milliseconds(split.warpsmith_ms)} ms in warpsmith's kernels, "

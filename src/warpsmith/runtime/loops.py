@@ -20,11 +20,10 @@ import torch
 
 from warpsmith.base.errors import InputError, Unsupported
 from warpsmith.measure.state import random_state
-from warpsmith.runtime import loop_state, surroundings, while_graph
+from warpsmith.runtime import capture, loop_state, surroundings, while_graph
 from warpsmith.runtime.loop_state import Form
 
 MOST_CAPTURES = 8
-_MEMORY_SHARE = 0.25
 _TRIAL_STEPS = 2  # the first may set things up, and the second shows what every step does
 _GRADIENTS = "autograd records the steps; for inference, call the loop under torch.no_grad()"
 _ON_TRIAL = f"it ended within the {_TRIAL_STEPS} steps that run before a step is captured"
@@ -170,7 +169,7 @@ class Loop:
                 entry.graph = while_graph.WhileGraph(body, run.form.copies(run.tensors))
             except Unsupported as error:
                 entry.refusal = str(error)
-            self._evict(_most_bytes(device))
+            self._evict(capture.most_bytes(device))
 
     def _body(self, form: Form, old: list[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
         new = form.movable(form.tensors(self._step(form.state(_aliases(old)))), old)
@@ -180,7 +179,7 @@ class Loop:
         return surroundings.survey({"step": self._step, "until": self._until}, device)
 
     def _entry(self, form: Form, device: torch.device) -> _Entry:
-        key = (form, while_graph.current_stream(device), _modes(device))
+        key = (form, capture.current_stream(device), capture.modes(device))
         survey = self._survey(device)
         entry = next((known for known in self._entries if known.key == key), None)
         if entry:
@@ -217,26 +216,9 @@ def _aliases(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor.detach() for tensor in tensors]
 
 
-def _most_bytes(device: torch.device) -> float:
-    return _MEMORY_SHARE * torch.cuda.get_device_properties(device).total_memory
-
-
 def _random_states() -> tuple[Any, ...]:
     _, words, *rest = np.random.get_state()
     return random_state(), random.getstate(), np.asarray(words).tobytes(), rest
-
-
-def _modes(device: torch.device) -> tuple[Any, ...]:
-    """The settings that choose which kernels a step runs."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
-        torch.get_default_dtype(),
-        torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
-        torch.backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
-    )
 
 
 @contextlib.contextmanager

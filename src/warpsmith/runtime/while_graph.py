@@ -18,7 +18,7 @@ from warpsmith.base.driver import (
     selected,
 )
 from warpsmith.base.errors import Unsupported
-from warpsmith.runtime.capture import capture
+from warpsmith.runtime import capture
 
 SOURCE = Path(__file__).with_name("loops.cu")
 THREADS = 256
@@ -55,10 +55,6 @@ def obstacle(device: torch.device) -> str | None:
     return None
 
 
-def current_stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)
-
-
 class WhileGraph:
     """Steps `tensors`, which it keeps, in place. Use it on the stream that they were made on.
 
@@ -67,7 +63,7 @@ class WhileGraph:
 
     def __init__(self, body: Body, tensors: list[torch.Tensor]) -> None:
         self.tensors, self._device = tensors, tensors[0].device
-        self._capture = capture(lambda: body(tensors), self._device)
+        self._capture = capture.capture(lambda: body(tensors), self._device)
         self.bytes = self._capture.bytes + sum(tensor.nbytes for tensor in tensors)
         self._limit = 0
         self._count = torch.zeros(2, dtype=torch.int64, device=self._device)
@@ -98,7 +94,7 @@ class WhileGraph:
             self._limit = limit
         self._done.copy_(done)
         with selected(self._device.index):
-            stream = current_stream(self._device)
+            stream = capture.current_stream(self._device)
             checked(bindings("driver").cuGraphLaunch(self._executable, stream), "launching a loop")
         return self._count[0], self._done
 

@@ -75,6 +75,12 @@ _PRODUCT_TILES = (
     (128, 64, 64, 4, 4), (64, 64, 64, 4, 4), (128, 64, 32, 4, 3), (64, 64, 32, 4, 3),
     (32, 32, 32, 4, 2), (16, 16, 16, 4, 1),
 )  # fmt: skip
+# For a product too small to fill the GPU, whose time is the latency of its loads: many small blocks
+# that each ask for all that they need at once, and fetch no descriptors first.
+_SMALL_TILES = (
+    (16, 16, 256, 4, 1), (16, 16, 256, 2, 1), (16, 16, 128, 4, 3), (16, 32, 256, 4, 1),
+    (32, 32, 128, 4, 3), (64, 32, 128, 4, 3),
+)  # fmt: skip
 # Tall tiles, since a thread then holds several rows of a column, and shuffles less for it.
 _TWO_WAY_TILES = (
     (128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (256, 128, 64, 8, 4), (128, 128, 64, 8, 3),
@@ -254,6 +260,11 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
         chosen += [dataclasses.replace(s, descriptors=False) for s in chosen[4:6] if s.descriptors]
     elif base.skips:
         chosen.append(chosen[0].reshaped(skip=False))
+    if is_starved(base, chosen[0], sizes, device):
+        small = (Schedule(m, n, n, k, warps, stages) for m, n, k, warps, stages in _SMALL_TILES)
+        distinct = {(*gpu_blocks(base, s, sizes).values(), s.warps): s for s in small}
+        fitting = [s for s in distinct.values() if estimate(base, s, sizes, device).fits]
+        chosen = [*chosen[:3], *fitting, *chosen[3:]]
     options = _reread_options(base, tiling, device)
     if rereads := [schedule for schedule in dict.fromkeys(options) if lowered(schedule.shape)]:
         fills = sizes.count(base.grid) >= device.processors
@@ -265,6 +276,15 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
         repays = shared and depth >= SHARED_DEPTH and not base.surely_skips
         chosen = [*shared, *chosen[:2]] if repays else [*chosen, *shared[:3]]
     return Candidates(chosen, dataclasses.replace(last, descriptors=False))
+
+
+def is_starved(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -> bool:
+    """Whether it is a long product that leaves most processors without a block."""
+    summed = [dot.args[0] for dot in find(kernel.exprs(), "dot")]
+    long = all(kernel.tiles[axis].knob == "depth" and sizes(axis) >= 128 for axis in summed)
+    if not summed or not long or any(tile.knob == "fold" for tile in kernel.tiles.values()):
+        return False
+    return 2 * estimate(kernel, schedule, sizes, device).blocks <= device.processors
 
 
 def _ranked(

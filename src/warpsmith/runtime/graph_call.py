@@ -1,0 +1,215 @@
+"""One call as CUDA graphs, forward and perhaps backward, that can be replayed on new arguments."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import InputError, Unsupported
+from warpsmith.measure import trees
+from warpsmith.runtime import capture, lanes, streams
+from warpsmith.runtime.rehearsal import Passes, Rehearsal, rehearse
+from warpsmith.runtime.results import Results, is_dense
+from warpsmith.runtime.tracing import Tracer
+
+_LEAST_GAIN = 1.03  # projected, for a graph to get several streams
+
+
+class Replay:
+    """Arguments in `resting`, and any that the call writes, are used where they lie; the others
+    are copied in. Raises Unsupported, with the arguments as they were, if it cannot be captured.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        device: torch.device,
+        resting: Collection[int],
+        branch: bool,
+    ) -> None:
+        here = {n: x for n, x in enumerate(args) if torch.is_tensor(x) and x.device == device}
+        self.wanted = [n for n, x in here.items() if x.requires_grad and torch.is_grad_enabled()]
+        self.device, self.lock = device, threading.Lock()
+        self.streams, self.one_stream_reason = 1, None
+        self._claim: Callable[[], object] = lambda: None
+        with torch.inference_mode(False):
+            rooms = {n: _room(x) for n, x in here.items() if n not in resting}
+        while True:
+            self._rooms = [(n, _thinned(room), 0 in room.stride()) for n, room in rooms.items()]
+            with torch.no_grad():
+                self._copy_in(args)
+            static = [rooms.get(n, x) for n, x in enumerate(args)]
+            rehearsal = rehearse(Passes(function, static, self.wanted), device, timed=branch)
+            # A copy would not take a write back to the caller, nor see one through another view.
+            self._written = {trees.storage_key(args[n]) for n in rehearsal.written}
+            if not (pinned := [n for n in rooms if trees.storage_key(args[n]) in self._written]):
+                break
+            rooms = {n: room for n, room in rooms.items() if n not in pinned}
+        self.resting = [n for n in here if n not in rooms]
+        self.addresses = [args[n].data_ptr() for n in self.resting]
+        self.steps = sum(bool(step.storages) for steps in rehearsal.steps for step in steps)
+        self._counted, self._seeds = rehearsal.counted, rehearsal.seeds
+        self.bytes = sum(x.untyped_storage().nbytes() for x in (*rooms.values(), *self._seeds))
+        try:
+            self._capture(Passes(function, static, self.wanted), rehearsal)
+        except Unsupported as why:
+            if not rehearsal.seconds:
+                raise
+            self.streams, self.one_stream_reason, rehearsal.seconds = 1, str(why), []
+            self._capture(Passes(function, static, self.wanted), rehearsal)
+
+    def _capture(self, passes: Passes, rehearsal: Rehearsal) -> None:
+        tracers = self._tracers(rehearsal)
+        first = capture.capture(lambda: tracers[0].trace(passes.forward), self.device)
+        self._results = Results(passes.results, passes.args, self.device)
+        self._ends, captures = passes.ends, [first]
+        if passes.ends:
+            if self._results.aliased.intersection(passes.ends):
+                raise Unsupported("a result that has a gradient shares memory with another tensor")
+            backward = lambda: tracers[1].trace(lambda: self._backward(passes))  # noqa: E731
+            captures.append(capture.capture(backward, self.device, beside=first))
+            self._gradients = Results(captures[1].result, (), self.device)
+            self._note_saved(passes, rehearsal.written, *tracers)
+        self._graphs = [capture.executable(each) for each in captures]
+        self.bytes += sum(each.bytes for each in captures)
+
+    def _backward(self, passes: Passes) -> list[torch.Tensor | None]:
+        """Each gradient gets memory of its own, as autograd may keep it and add to it."""
+        seen = set()
+        found = list(passes.backward(self._seeds))
+        for at, gradient in enumerate(found):
+            if gradient is not None and trees.is_plain(gradient):
+                if trees.storage_key(gradient) in seen or not is_dense(gradient):
+                    found[at] = gradient.clone()
+                seen.add(trees.storage_key(gradient))
+        return found
+
+    def _tracers(self, rehearsal: Rehearsal) -> list[Tracer]:
+        found = [Tracer(self.device) for _ in rehearsal.steps]
+        if not rehearsal.seconds:
+            return found
+        pool = streams.new_streams(self.device)
+        for at, (steps, seconds) in enumerate(zip(rehearsal.steps, rehearsal.seconds, strict=True)):
+            plan = lanes.schedule(steps, seconds)
+            if plan.width > 1 and plan.serial > _LEAST_GAIN * plan.parallel:
+                found[at] = streams.Branched(self.device, steps, plan, pool)
+                self.streams = max(self.streams, plan.width)
+        if self.streams == 1:
+            self.one_stream_reason = "its launches form one chain, or nearly"
+        return found
+
+    def _note_saved(
+        self, passes: Passes, written: list[int], forward: Tracer, backward: Tracer
+    ) -> None:
+        """What backward reads of the arguments, and of the memory that forward filled."""
+        used = set().union(*(step.storages for step in backward.steps))
+        made = {number for step in backward.steps for number in step.makes}
+        read = {backward.places[number] for number in used - made}
+        places = {n: _place(passes.args[n]) for n in self.resting}
+        self._checked = [n for n in self.resting if places[n] in read and n not in written]
+        self._saved = read.intersection(forward.places) - set(places.values())
+
+    @property
+    def busy(self) -> bool:
+        """Whether it holds the activations of a call whose backward may still come."""
+        return self._claim() is not None
+
+    def fits(self, args: Sequence[Any]) -> bool:
+        if [*map(torch.Tensor.data_ptr, map(args.__getitem__, self.resting))] != self.addresses:
+            return False
+        copied = (trees.storage_key(args[n]) for n, *_ in self._rooms)
+        return not self._written or self._written.isdisjoint(copied)
+
+    def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The caller holds `lock`, and has seen that it `fits` and is not `busy`."""
+        if self._ends:
+            results = _apply(self, args, *map(args.__getitem__, self.wanted))
+        else:
+            with torch.no_grad() if self.wanted else _AS_IT_IS:
+                results = self._forward(args)
+        return self._results.with_repeats(results)
+
+    def _copy_in(self, args: Sequence[Any]) -> None:
+        for n, room, expanded in self._rooms:
+            room.copy_(_thinned(args[n]) if expanded else args[n])
+
+    def _forward(self, args: Sequence[Any]) -> list[Any]:
+        self._copy_in(args)
+        self._graphs[0]()
+        if self._counted:
+            torch.autograd.graph.increment_version([args[n] for n in self._counted])
+        return self._results.copies(args)
+
+    def _gradients_of(self, seeds: Sequence[torch.Tensor | None], keep: bool) -> list[Any]:
+        for room, at in zip(self._seeds, self._ends, strict=True):
+            room.zero_() if (seed := seeds[at]) is None else room.copy_(seed)
+        # Backward reuses the activations' memory, and a retained graph needs them again.
+        make: Any = torch._C._construct_storage_from_data_pointer
+        saved = [make(start, self.device, size) for start, size in self._saved] if keep else []
+        copies = [storage.clone() for storage in saved]
+        self._graphs[1]()
+        found = self._gradients.copies()
+        for storage, copy in zip(saved, copies, strict=True):
+            storage.copy_(copy)
+        return found
+
+
+class _Claim:
+    """Lives as long as a call's backward can come. It keeps that call's arguments in place."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.args = args
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replay: Replay, args: Sequence[Any], *_: torch.Tensor) -> tuple[Any, ...]:
+        results = replay._forward(args)
+        ctx.replay, ctx.claim = replay, _Claim(args)
+        replay._claim = weakref.ref(ctx.claim)
+        ctx.save_for_backward(*map(args.__getitem__, replay._checked))
+        ctx.set_materialize_grads(False)
+        if len(results) > len(replay._ends):
+            moving = {id(results[at]) for at in replay._ends}
+            still = (x for x in results if torch.is_tensor(x) and id(x) not in moving)
+            ctx.mark_non_differentiable(*still)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: torch.Tensor | None) -> tuple[Any, ...]:
+        if torch.is_grad_enabled() or not all(x is None or torch._C._has_storage(x) for x in seeds):
+            raise InputError(
+                "a CUDA graph gives no second derivatives and no batched gradients: "
+                "optimize with plans=['warpsmith']"
+            )
+        ctx.saved_tensors  # noqa: B018  # raises if a weight has changed since, or on a second pass
+        if ctx.claim is None:
+            raise InputError("backward ran twice through one call: pass retain_graph=True at first")
+        keep = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+        gradients = ctx.replay._gradients_of(seeds, keep)
+        if not keep:
+            ctx.replay = ctx.claim = None
+        return None, None, *gradients
+
+
+# `Function.apply` adds only what `torch.func` needs, and no graph is replayed under that.
+_apply = super(torch.autograd.Function, _Replayed).apply  # type: ignore[attr-defined]
+_AS_IT_IS = contextlib.nullcontext()
+
+
+def _room(like: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
+
+
+def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Without the repeats of an `expand`, which cannot be written to."""
+    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
+
+
+def _place(tensor: torch.Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr(), storage.nbytes()

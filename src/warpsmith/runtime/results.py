@@ -1,0 +1,97 @@
+"""Copies of a graph's results for the caller to keep, sharing memory as the originals do."""
+
+import collections
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.measure import trees
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it fills its span, each element once. A copy then keeps its strides."""
+    return not tensor.numel() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+
+
+class Results:
+    """`values` are what the captured call returned, given `args`."""
+
+    def __init__(self, values: Sequence[Any], args: Sequence[Any], device: torch.device) -> None:
+        self._constants = [None if isinstance(x, torch.Tensor) else x for x in values]
+        self._repeats: dict[int, int] = {}  # for a result, the earlier one that it is
+        self._arguments: list[tuple[int, int]] = []  # a result, and the argument that it is
+        self._borrowed: list[tuple[int, int, torch.Tensor, int]] = []  # views of arguments
+        self._shared: list[tuple[torch.UntypedStorage, list[tuple[int, torch.Tensor]]]] = []
+        self._alone: dict[Any, tuple[list[int], list[torch.Tensor]]] = {}  # by dtype
+        self.aliased: set[int] = set()  # the results that are not memory of their own
+        self._detaches = torch.is_grad_enabled()  # a view with a gradient is never captured
+        groups = collections.defaultdict(list)
+        for at, tensor in self._fresh(values, args, device):
+            groups[trees.storage_key(tensor) if tensor.numel() else at].append((at, tensor.data))
+        for (at, tensor), *others in groups.values():
+            if others or not is_dense(tensor):
+                self._shared.append((tensor.untyped_storage(), [(at, tensor), *others]))
+                self.aliased.update([at, *dict(others)] if others else ())
+            else:
+                places, tensors = self._alone.setdefault(tensor.dtype, ([], []))
+                places.append(at)
+                tensors.append(tensor)
+
+    def _fresh(
+        self, values: Sequence[Any], args: Sequence[Any], device: torch.device
+    ) -> list[tuple[int, torch.Tensor]]:
+        """Sorts out the repeats and the views of arguments, and returns the rest."""
+        given = {n: x for n, x in enumerate(args) if isinstance(x, torch.Tensor)}
+        slots = {id(x): n for n, x in given.items()}
+        owners: dict[Hashable, int] = {trees.storage_key(x): n for n, x in given.items()}
+        firsts: dict[int, int] = {}
+        fresh = []
+        for at, value in enumerate(values):
+            if not isinstance(value, torch.Tensor):
+                if trees.tensors(value, ""):
+                    raise Unsupported("it returns tensors inside another object")
+            elif (first := firsts.setdefault(id(value), at)) != at:
+                self._repeats[at] = first
+            elif id(value) in slots:
+                self._arguments.append((at, slots[id(value)]))
+                self.aliased.add(at)
+            elif not trees.is_plain(value) or value.device != device:
+                raise Unsupported(f"it returns a tensor that is not a plain one on {device}")
+            elif value.numel() and (n := owners.get(trees.storage_key(value))) is not None:
+                if value.dtype != given[n].dtype:
+                    raise Unsupported("it returns an argument's memory as another dtype")
+                offset = int(value.storage_offset() - given[n].storage_offset())
+                self._borrowed.append((at, n, value.data, offset))
+                self.aliased.add(at)
+            else:
+                fresh.append((at, value))
+        return fresh
+
+    def copies(self, args: Sequence[Any] = ()) -> list[Any]:
+        """With None for each repeat: autograd would credit its gradient to only one place."""
+        found = self._constants.copy()
+        for places, tensors in self._alone.values():
+            if len(tensors) > 1 and tensors[0].is_floating_point() and tensors[0].itemsize > 1:
+                made: Any = torch._foreach_mul(tensors, 1)  # allocates and copies all in one call
+            else:
+                made = map(torch.Tensor.clone, tensors)
+            for at, tensor in zip(places, made, strict=True):
+                found[at] = tensor
+        for storage, members in self._shared:
+            copy = storage.clone()
+            for at, tensor in members:
+                found[at] = trees.view_like(tensor, copy)
+        for at, n in self._arguments:
+            found[at] = args[n]
+        for at, n, like, offset in self._borrowed:
+            start = args[n].storage_offset() + offset
+            base = args[n].detach() if self._detaches else args[n]
+            found[at] = base.as_strided(like.shape, like.stride(), start)
+        return found
+
+    def with_repeats(self, copies: Sequence[Any]) -> Sequence[Any]:
+        if not self._repeats:
+            return copies
+        return [copies[self._repeats.get(at, at)] for at in range(len(copies))]

@@ -1,0 +1,133 @@
+"""The plans that replay CUDA graphs, and when they are tried."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import warpsmith
+from warpsmith.planner import search
+
+GPU = pytest.mark.gpu
+LOG = []
+COMPILERS = ["eager", "warpsmith", pytest.param("warpsmith+inductor", marks=GPU)]
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.parts = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(8, 8, size, padding="same"), nn.BatchNorm2d(8), nn.Tanh())
+            for size in (1, 3, 5)
+        )
+        self.head = nn.Linear(24, 4)
+
+    def forward(self, x):
+        return self.head(torch.cat([part(x) for part in self.parts], 1).mean((2, 3)))
+
+
+@pytest.fixture
+def images(graph_device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    return lambda batch=2: torch.randn(batch, 8, 12, 12, device=graph_device)
+
+
+def on(device, compiler):
+    if device.type == "cpu" and "inductor" in compiler:
+        pytest.skip("Inductor's C++ loops cannot be recorded")
+    return Branches().to(device)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("launch", ["+graph", "+streams"])
+def test_inference(graph_device, images, compiler, launch, tmp_path):
+    model = on(graph_device, compiler).eval()
+    fast = warpsmith.optimize(model, (images(),), plans=[compiler + launch])
+    (plan,) = fast.report.plans
+    (captured,) = plan.captures
+    assert (captured.streams > 1) == (launch == "+streams"), captured
+    assert plan.peak_bytes >= captured.bytes > 0 and "CUDA graph" in str(fast.report)
+    fast.save(tmp_path / "plan")
+    for each in (fast, warpsmith.load(tmp_path / "plan", model)):
+        graphs, xs = each._warpsmith.plan.captured, [images(n) for n in [2] * 4 + [3, 5] * 5]
+        before = graphs.replayed
+        with torch.no_grad():
+            assert_close([each(x) for x in xs], [model(x) for x in xs], rtol=1e-4, atol=1e-4)
+        assert graphs.replayed >= before + 5 and not graphs.reasons
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("launch", ["+graph", "+streams"])
+def test_training(graph_device, images, compiler, launch):
+    model = on(graph_device, compiler).train()
+    twin, xs = copy.deepcopy(model), [images() for _ in range(5)]
+    fast = warpsmith.optimize(model, (images(),), plans=[compiler + launch], training=True)
+    assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    graphs = fast._warpsmith.plan.captured
+    before = graphs.replayed
+    for each in (fast, twin):
+        optimiser = torch.optim.SGD(each.parameters(), 0.1, momentum=0.9)
+        for x in xs:
+            optimiser.zero_grad()
+            each(x).square().mean().backward()
+            optimiser.step()
+    assert_close(model.state_dict(), twin.state_dict(), rtol=1e-4, atol=1e-4)
+    assert graphs.replayed == before + len(xs)
+
+
+@pytest.mark.parametrize(("busy", "tried"), [(0.2, True), (None, True), (0.99, False)])
+def test_graphs_are_tried_where_the_gpu_waits(graph_device, monkeypatch, busy, tried):
+    monkeypatch.setattr(search, "busy_share", lambda *_: busy)
+    monkeypatch.setattr(search.plans, "select", lambda *_: ["eager", "warpsmith"])
+    report = warpsmith.optimize(
+        lambda x: (x @ x).sin(), (torch.randn(8, 8).to(graph_device),)
+    ).report
+    statuses = {plan.name: plan.status for plan in report.plans}
+    expected = {"eager": "ok", "warpsmith": "ok"}
+    for name in list(expected) if tried else ():
+        expected |= {f"{name}+graph": "ok", f"{name}+streams": "skipped"}
+    assert statuses == expected and report.plan("eager").busy == busy
+    assert "one chain" in str(report) if tried else "keeps the GPU busy" in str(report)
+
+
+@torch.library.custom_op("tests::logged", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+def logged(x: torch.Tensor) -> torch.Tensor:
+    LOG.append(x.shape)
+    return x + 1
+
+
+logged.register_fake(torch.empty_like)
+
+
+def test_the_report_says_what_runs_without(graph_device):
+    def partly(x):
+        y = (x @ x).sin()
+        torch._dynamo.graph_break()
+        return logged(y * 2)
+
+    x = torch.randn(8, 8, device=graph_device)
+    fast = warpsmith.optimize(partly, (x,), plans=["eager+graph"])
+    assert len(fast.report.plans[0].captures) == 1
+    assert "without a CUDA graph, as tests.logged has effects" in str(fast.report)
+    LOG.clear()
+    assert_close([fast(x) for _ in range(3)], [partly(x)] * 3)
+    assert len(LOG) == 4
+    report = warpsmith.optimize(logged, (x,), plans=["eager", "eager+graph"]).report
+    assert report.plans[1].reason.startswith("nothing could be captured: tests.logged")
+
+
+@GPU
+def test_work_on_the_cpu_is_named():
+    def mixed(x):
+        return x + x.cpu().sum(0).to(x.device)
+
+    x = torch.randn(8, 8, device="cuda")
+    report = warpsmith.optimize(mixed, (x,), plans=["eager", "warpsmith+inductor+graph"]).report
+    assert "cpu is on cpu (test_launch_plans.py:" in report.plans[1].reason
+
+
+def test_a_cpu_has_no_graphs():
+    fast = warpsmith.optimize(torch.sin, (torch.ones(3),), plans=["eager", "warpsmith+graph"])
+    assert fast.report.plan("warpsmith+graph").reason == "CUDA graphs need a GPU"
