@@ -134,7 +134,7 @@ def _graphs_for(name: str) -> Graphs | None:
 
 def _describe(regions: list[Region]) -> RegionRecord:
     kernels = dict.fromkeys(
-        (kernel.name, kernel.emitter, kernel.why, kernel.schedule, kernel.fallback)
+        (kernel.name, kernel.emitter, kernel.why, kernel.schedule, kernel.fallback, kernel.source)
         for region in regions
         for kernel in region.kernels()
     )

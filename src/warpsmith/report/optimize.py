@@ -21,6 +21,7 @@ class KernelRecord:
     why: str
     schedule: str
     fallback: str | None = None  # why the preferred emitter was not used
+    source: str = field(default="", repr=False)
 
 
 @dataclass
@@ -103,6 +104,12 @@ class OptimizeReport:
     def plan(self, name: str) -> PlanRecord:
         return {plan.name: plan for plan in self.plans}[name]
 
+    @property
+    def explained(self) -> PlanRecord | None:
+        """The chosen plan, or else the first that has any regions to explain."""
+        ours = [plan for plan in self.plans if plan.regions or plan.left]
+        return min(ours, key=lambda plan: plan.name != self.chosen, default=None)
+
     def to_json(self) -> str:
         return record.to_json(self)
 
@@ -160,11 +167,8 @@ def _row(plan: PlanRecord, eager_ms: float | None, chosen: bool) -> list[object]
 
 
 def _details(report: OptimizeReport) -> Iterator[RenderableType]:
-    """The regions of the chosen plan, or else of the first plan that has any to explain."""
-    ours = [plan for plan in report.plans if plan.regions or plan.left]
-    if not ours:
+    if not (plan := report.explained):
         return
-    plan = next((plan for plan in ours if plan.name == report.chosen), ours[0])
     if plan.regions:
         yield text(f"\nFused regions of the plan {plan.name}", "bold")
         # Stable, so that a rejected region is never among those cut off.
