@@ -23,7 +23,7 @@ def diagnose(report: ProfileReport, traces: Iterable[Trace]) -> ProfileReport:
         report.ranks.append(summarise(trace, rank, with_timeline=at < MOST_TIMELINES))
         collectives.append(ranks.collectives(trace))
         report.notes += trace.notes + _remarks(trace)
-        expected = max(expected, _world_size(trace))
+        expected = max(expected, trace.world_size or 0)
         del trace
     report.notes += ranks.compare(report.ranks, collectives)
     report.ranks.sort(key=lambda record: record.rank)
@@ -50,13 +50,6 @@ def diagnose_files(paths: Sequence[Path], progress: files.Progress | None = None
     name = str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
     report = ProfileReport(name)
     return diagnose(report, files.read_all(paths, report.notes, progress))
-
-
-def _world_size(trace: Trace) -> int:
-    info = trace.metadata.get("distributedInfo")
-    return (
-        info["world_size"] if isinstance(info, dict) and type(info.get("world_size")) is int else 0
-    )
 
 
 def _remarks(trace: Trace) -> list[str]:

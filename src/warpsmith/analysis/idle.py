@@ -176,7 +176,7 @@ def _charge_pauses(
     trace, kernels = ledger.trace, np.flatnonzero(ledger.trace.of(Kind.KERNEL))
     long = late & (ledger.left >= _TIME_SLICE_US)
     long &= ~np.isin(after, kernels[np.unique(trace.name[kernels], return_index=True)[1]])
-    if np.count_nonzero(long) < _FEWEST_PAUSES:
+    if np.count_nonzero(long) < _FEWEST_PAUSES or not quick.any():
         return
     others = trace.of(Kind.CALL, Kind.OVERHEAD)
     rows = _occupying(ledger, Nest(trace, quick | others), long, threads)

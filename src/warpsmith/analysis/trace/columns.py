@@ -141,10 +141,9 @@ class Columns:
         order = _order(columns)
         for key in columns:
             columns[key] = columns[key][order]
-        base = metadata.get("baseTimeNanoseconds")
         trace = Trace(**columns, names=names, lanes=lanes)  # type: ignore[arg-type]
         trace.source, trace.metadata = source, metadata
-        trace.origin_ns = round(first * 1000) + (base if isinstance(base, int) else 0)
+        trace.origin_ns = round(first * 1000) + (whole(metadata, "baseTimeNanoseconds") or 0)
         rows = np.flatnonzero(trace.of(Kind.COLLECTIVE)).tolist()
         trace.groups = {row: self._groups[int(order[row])] for row in rows}
         if self._args is not None:
@@ -154,11 +153,19 @@ class Columns:
         return trace
 
 
+def whole(holder: Any, key: str) -> int | None:
+    """A whole number from a dict, which a tool that rewrote the file may spell 1.0 or "1"."""
+    try:
+        number = int(holder[key])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return None
+    return number if abs(number) < 2**63 else None
+
+
 def _group(args: dict[str, Any]) -> tuple[str | None, int | None]:
     if args.get("Collective name") in ("send", "recv"):
         return None, None
-    sequence = args.get("Seq")
-    return str(args.get("Process Group Name", "")), None if sequence is None else int(sequence)
+    return str(args.get("Process Group Name", "")), whole(args, "Seq")
 
 
 def _sorted(texts: list[str]) -> tuple[list[str], np.ndarray]:

@@ -38,6 +38,7 @@ class Trace:
     lanes: list[str]  # a host thread or a device stream
     source: str = ""
     rank: int | None = None
+    world_size: int | None = None
     device: str | None = None
     origin_ns: int = 0  # on the recording machine's clock
     # For the row of a collective: its process group and sequence number, as far as recorded.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from warpsmith.analysis.trace.columns import Columns
+from warpsmith.analysis.trace.columns import Columns, whole
 from warpsmith.analysis.trace.events import DEVICE, Trace
 from warpsmith.analysis.trace.stream import NotATrace, Stream
 from warpsmith.base.errors import InputError
@@ -51,6 +51,7 @@ def read(path: Path | str, progress: Progress | None = None, keep_args: bool = F
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     trace.rank, trace.device = _rank(trace.metadata, path), _device(trace)
+    trace.world_size = whole(trace.metadata.get("distributedInfo"), "world_size")
     return trace
 
 
@@ -116,9 +117,8 @@ def _read(path: Path, raw: io.BufferedReader, progress: Progress | None, keep_ar
 
 
 def _rank(metadata: dict[str, Any], path: Path) -> int | None:
-    info = metadata.get("distributedInfo")
-    if isinstance(info, dict) and type(info.get("rank")) is int:
-        return info["rank"]
+    if (rank := whole(metadata.get("distributedInfo"), "rank")) is not None:
+        return rank
     named = _RANK_IN_NAME.search(path.name)
     return int(named[1]) if named else None
 
@@ -129,6 +129,6 @@ def _device(trace: Trace) -> str | None:
     if not isinstance(devices, list) or not on_device.any():
         return None
     number = trace.lanes[trace.lane[on_device.argmax()]].partition("/")[0]
-    names = {str(it.get("id")): it.get("name") for it in devices if isinstance(it, dict)}
+    names = {str(whole(it, "id")): it.get("name") for it in devices if isinstance(it, dict)}
     name = names.get(number, next(iter(names.values()), None))
     return name if isinstance(name, str) else None

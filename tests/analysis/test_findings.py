@@ -1,0 +1,147 @@
+"""What comes first, for built traces and for figures measured beside them."""
+
+import pytest
+from built_traces import ADD, ALL_REDUCE, PRODUCT, Run, report_of, write
+
+from warpsmith.analysis import findings
+from warpsmith.analysis.diagnose import diagnose_files
+from warpsmith.report.profile import Ceilings, CoresRecord, OperationRecord
+
+STEPS = {
+    "memory": lambda run: (run.launch(300), run.launch(100, PRODUCT)),
+    "compute": lambda run: (run.launch(100), run.launch(300, PRODUCT)),
+    "kernels": lambda run: run.launch(100, "fbgemm_gpu::of_its_own_kind"),
+    "launches": lambda run: run.launch(2),
+    "synchronisation": lambda run: (run.launch(3), run.item()),
+    "data": lambda run: (run.spend(2000, "tokenize"), run.launch(300), run.item()),
+    "copies": lambda run: (run.upload(900), run.launch(300)),
+    "communication": lambda run: (run.launch(100), run.launch(300, ALL_REDUCE)),
+    "host": lambda run: (run.spend(2000, "augment"), run.launch(300)),
+}
+
+
+def repeated(cause, count=20):
+    run = Run()
+    for _ in range(count):
+        STEPS[cause](run)
+    return run
+
+
+@pytest.mark.parametrize("cause", STEPS)
+def test_the_largest_cause_comes_first(tmp_path, cause):
+    found = report_of(tmp_path, repeated(cause)).findings
+    assert found[0].cause == cause
+    assert [it.stake_us for it in found] == sorted((it.stake_us for it in found), reverse=True)
+    assert all(it.feature in it.remedy for it in found if it.feature)
+
+
+def test_one_step_after_a_slow_batch(tmp_path):
+    first = report_of(tmp_path, repeated("data", 1)).findings[0]
+    assert (first.cause, first.stake_us) == ("data", 2000)
+
+
+def test_counted_work_overrules_names(tmp_path):
+    report = report_of(tmp_path, repeated("compute"))
+    report.steps, report.ceilings = 20, Ceilings("GPU", 3e12, {"bfloat16": 8e14}, 2.0)
+    rates = {"bytes": 3e8, "bytes_per_second": 1e12, "bound_us": 100.0}
+    report.operations = [
+        OperationRecord(
+            "mm", "weight gradient", "head", "net.py:7", time_us=300, bound="memory", **rates
+        ),
+        OperationRecord("add", time_us=100, bound="launch"),
+    ]
+    first, second = findings.rank(report)
+    assert (first.cause, first.stake_us, second.cause) == ("memory", 300, "launches")
+    assert first.evidence == (
+        "mm (weight gradient, head, net.py:7) takes 300 us at 1,000 GB/s, of a measured 3,000. "
+        "1 call must move 300.0 MB in all. They take 3.0 times what that needs."
+    )
+
+
+def test_gaps_that_the_profiler_made_are_discounted(tmp_path):
+    run = Run()
+    for _ in range(20):
+        run.spend(90)
+        run.launch(30)
+    report = report_of(tmp_path, run)
+    assert report.findings[0].cause == "launches"
+    report.steps, report.step_us = 20, 40.0
+    found = {it.cause: it.stake_us for it in findings.rank(report)}
+    assert found == pytest.approx({"memory": 30, "launches": 10})
+
+
+@pytest.mark.parametrize(
+    ("measured", "words"),
+    [({"waiting_share": 0.6}, "had no core, 60%"), ({"throttled_share": 0.6}, "was stopped, 60%")],
+)
+def test_a_lack_of_cores_matters_only_if_the_device_waits(tmp_path, measured, words):
+    starved, fed = (report_of(tmp_path, repeated(it)) for it in ("launches", "compute"))
+    starved.cores = fed.cores = CoresRecord(2, 64, 2, wanted=5.0, **measured)
+    first = findings.rank(starved)[0]
+    assert (first.cause, first.share) == ("cores", pytest.approx(0.6))
+    assert words in first.evidence and "2 of the machine's 64" in first.evidence
+    assert "cores" not in [it.cause for it in findings.rank(fed)]
+
+
+def job(delays, numbered=True):
+    """`delays[step][rank]` is time spent loading. A collective ends 100 us after the last joins."""
+    runs = [Run() for _ in delays[0]]
+    for step, own in enumerate(delays):
+        for run, delay in zip(runs, own):
+            run.spend(delay, "load_batch")
+            run.launch(500, ADD)
+        joined = max(run.free for run in runs) + 1
+        for run in runs:
+            args = {"Process Group Name": "0", "Seq": step} if numbered else {}
+            run.launch(100, ALL_REDUCE, until=joined, **args)
+            run.wait()
+    return runs
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_late_rank_needs_no_common_clock(tmp_path, numbered, ranks):
+    runs = job([[10, 3010] + [10] * (ranks - 2)] * 10, numbered)
+    for it in runs[1].events:
+        it["ts"] -= 7300
+    report = report_of(tmp_path, *runs)
+    assert [it.wait_us for it in report.ranks] == [30000, 0] + [30000] * (ranks - 2)
+    assert (report.ranks[1].late_us, report.ranks[1].late_count) == (30000, 10)
+    first = report.findings[0]
+    assert (first.cause, first.rank, first.stake_us) == ("late rank", 1, pytest.approx(30000))
+    assert "most in loading data: load_batch" in first.evidence
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_recordings_that_start_apart_are_lined_up(tmp_path, numbered):
+    delays = [[10, 10 + 1000 * step] for step in range(10)]
+    first, second = job(delays, numbered)
+    starts = [it["ts"] for it in second.events if it["name"] == "load_batch"]
+    # Steps 2 to 8, and times that count from another base.
+    kept = [
+        it | {"ts": it["ts"] - 5000} for it in second.events if starts[2] <= it["ts"] < starts[9]
+    ]
+    write(tmp_path / "rank0.json", first.events, baseTimeNanoseconds=10**18)
+    write(tmp_path / "rank1.json", kept, baseTimeNanoseconds=10**18 + 5_000_000)
+    assert diagnose_files([tmp_path]).ranks[0].wait_us == 1000 * sum(range(2, 9))
+
+
+def test_groups_are_matched_apart(tmp_path):
+    runs = job([[10, 2010]] * 3) + job([[510, 10]] * 3)
+    for it in runs[2].events + runs[3].events:
+        if "Seq" in it["args"]:
+            it["args"]["Process Group Name"] = "1"
+    assert [it.wait_us for it in report_of(tmp_path, *runs).ranks] == [6000, 0, 0, 1500]
+
+
+def test_ranks_that_take_turns_are_not_blamed(tmp_path):
+    report = report_of(tmp_path, *job([[10, 3010], [3010, 10]] * 5))
+    assert [it.late_count for it in report.ranks] == [5, 5]
+    assert "late rank" not in [it.cause for it in report.findings]
+
+
+def test_traces_of_different_jobs_are_not_compared(tmp_path):
+    one, other = job([[10, 900]] * 10, False), job([[9000, 10]] * 10, False)
+    report = report_of(tmp_path, one[1], other[0])
+    assert [it.wait_us for it in report.ranks] == [None, None]
+    assert "10 collectives do not line up" in report.notes[0]
