@@ -1,13 +1,14 @@
 """The arguments that several commands share."""
 
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from warpsmith.base.errors import InputError
 
 if TYPE_CHECKING:
-    from warpsmith.programs.request import Loaded
+    from warpsmith.programs.request import Loaded, Request
 
 PROGRAM_HELP = (
     "A .py file with Model and get_inputs, a math file (.ws), an exported .pt2, hf:NAME, "
@@ -16,6 +17,9 @@ PROGRAM_HELP = (
 _PANEL = "The program's inputs"
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, to stdout.")]
+Html = Annotated[
+    Path | None, typer.Option("--html", help="Also write one self-contained page to this file.")
+]
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default the GPU, if there is one.")
 ]
@@ -43,8 +47,14 @@ Small = Annotated[
 ]
 
 
-def load(
-    program: str | None,
+def load(program: str | None, *inputs: Any, **options: Any) -> "Loaded":
+    """The other arguments are those of `request`."""
+    from warpsmith.programs import loader
+
+    return loader.load(program, request(*inputs, **options))
+
+
+def request(
     device: str | None,
     dtype: str | None,
     batch: int | None,
@@ -55,16 +65,14 @@ def load(
     for_gpu: bool = False,
     shapes_only: bool = False,
     training: bool = False,
-) -> "Loaded":
-    from warpsmith.programs import loader
+) -> "Request":
     from warpsmith.programs.request import Request, device_named, dtype_named
 
     floats = None if dtype is None else dtype_named(dtype, floats_only=True)
     given = tuple(shape or ()), tuple(numbers or ())
-    request = Request(
+    return Request(
         device_named(device), floats, batch, length, *given, small, for_gpu, shapes_only, training
     )
-    return loader.load(program, request)
 
 
 def integers(flag: str, given: list[str] | None) -> list[int]:

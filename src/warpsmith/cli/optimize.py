@@ -1,7 +1,7 @@
 """`warpsmith optimize`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,6 +23,7 @@ def optimize(
     training: Annotated[
         bool, typer.Option("--training", help="Verify gradients, and time forward plus backward.")
     ] = False,
+    page: flags.Html = None,
     as_json: flags.Json = False,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -38,7 +39,10 @@ def optimize(
         with output.stdout_kept_clean():
             from warpsmith import api
             from warpsmith.planner.search import NoPlanError
+            from warpsmith.report import html
 
+            if page:
+                html.require(page)
             loaded = flags.load(
                 program, device, dtype, batch, length, shape, numbers, small, training=training
             )
@@ -64,8 +68,30 @@ def optimize(
             typer.echo(report.to_json())
         else:
             output.show(report)
-        if report.chosen is None:
-            raise typer.Exit(1)
-        if save:
+        if save and report.chosen:
             fast.warpsmith_save(save)
             progress(f"saved the plan to {save}")
+        if page:
+            with output.stdout_kept_clean():
+                sides = _profiles(loaded, fast, report, progress) if report.chosen else {}
+            html.write(html.of_optimize(report, sides), page)
+            progress(f"wrote {page}")
+        if report.chosen is None:
+            raise typer.Exit(1)
+
+
+def _profiles(loaded: Any, fast: Any, report: Any, progress: output.Progress) -> dict[str, Any]:
+    """Before and after, by title. A side that fails becomes a note, and the page is not lost."""
+    from warpsmith import api
+    from warpsmith.programs.request import one_line
+
+    models, found = {"Before: eager": loaded.model}, {}
+    if report.chosen != "eager":
+        models[f"After: {report.chosen}"] = fast
+    for title, model in models.items():
+        progress(f"profiling for the page. {title}")
+        try:
+            found[title] = api.profile(model, loaded.inputs, training=report.training)  # type: ignore[attr-defined]
+        except Exception as error:
+            report.notes.append(f"{title} could not be profiled: {one_line(error)}")
+    return found

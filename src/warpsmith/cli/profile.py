@@ -19,6 +19,11 @@ def profile(
     training: Annotated[
         bool, typer.Option("--training", help="Run a program's backward pass too.")
     ] = False,
+    cores: Annotated[
+        list[str] | None,
+        typer.Option(help="Rerun a program on so many cores, as in 2,4,8,16, and recommend one."),
+    ] = None,
+    page: flags.Html = None,
     as_json: flags.Json = False,
     device: flags.Device = None,
     dtype: flags.Dtype = None,
@@ -34,17 +39,29 @@ def profile(
     with output.errors():
         with output.stdout_kept_clean():
             from warpsmith.analysis.diagnose import diagnose_files
+            from warpsmith.report import html
 
+            if page:
+                html.require(page)
+            budgets = flags.integers("--cores", cores)
             if programs := [source for source in sources if _is_program(source)]:
                 if len(sources) > 1:
                     raise InputError(f"{programs[0]} is no trace: give traces, or one program")
                 from warpsmith import api
+                from warpsmith.analysis import core_sweep
 
+                # The sweep goes first, while this process holds none of the device's memory.
+                request = flags.request(*inputs, training=training)
+                swept = (
+                    core_sweep.sweep(programs[0], request, budgets, progress) if budgets else None
+                )
                 loaded = flags.load(programs[0], *inputs, training=training)
                 report = api.profile(loaded.model, loaded.inputs, training=training)  # type: ignore[attr-defined]
                 report.program = loaded.name
+                if swept:
+                    core_sweep.attach(swept, report)
             else:
-                if any(inputs) or training:
+                if any(inputs) or training or budgets:
                     raise InputError(
                         "a trace is only read: options that shape a run need a PROGRAM"
                     )
@@ -53,6 +70,9 @@ def profile(
             typer.echo(report.to_json())
         else:
             output.show(report)
+        if page:
+            html.write(html.of_profile(report), page)
+            progress(f"wrote {page}")
 
 
 def _is_program(source: str) -> bool:
