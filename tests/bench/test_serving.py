@@ -6,10 +6,13 @@ import dataclasses
 import json
 import math
 import os
+import runpy
+import shutil
 import threading
 import types
 from array import array
 from concurrent import futures
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -22,7 +25,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.bench.records import BenchReport, Settings
 from warpsmith.bench.serving import engine, ranks, study, tables
 from warpsmith.bench.serving.clients import Request
-from warpsmith.bench.serving.records import Plan, Point, Serving, percentile
+from warpsmith.bench.serving.records import Pair, Plan, Point, Serving, percentile
 from warpsmith.cli import app
 
 hf = pytest.importorskip("transformers")
@@ -57,6 +60,21 @@ def test_time_outs_stay_in_the_percentiles():
     page = tables.markdown(Serving(Plan(), points=[starved, point]))
     assert "| 1 | shared | > 1,000 | > 1,000 | 150 | > 100.00x | > 1,000 | 90% | 1.0 |" in page
     assert "| 2 | shared | 10.0 | > 1,000 | 4 | 1.00x | 1.00 | - | 4.0 |" in page
+
+
+def test_saved_results_reach_the_docs(tmp_path):
+    root, saved = Path(__file__).parents[2], tmp_path / "serving.json"
+    points = [
+        Point(n, False, True, 400, 0, ms, None, 1.0, None, 9.0) for n, ms in ((2, 60), (4, 20))
+    ]
+    pairs = [Pair(1, 50, 40.0, 650, 0.5, 9.0, [30.0, 8.0], [22.0, 0.1], [0.0, 0.5])]
+    found = Serving(Plan(budgets=(2, 4)), points=points, pairs=pairs)
+    saved.write_text(BenchReport("H100", {}, Settings("cuda", (), ()), serving=found).to_json())
+    page = Path(shutil.copy(root / "docs" / "benchmarks.md", tmp_path))
+    runpy.run_path(str(root / "scripts" / "figures.py"))["main"]([f"{saved}@a", f"--page={page}"])
+    assert "| 2 | shared | 60.0 | > 1,000 | 0 | 3.00x |" in page.read_text()
+    assert "| 1 | 50 | 40.0 | 30.0 | 22.0 | 0.500 | 9.00 | 0% | 50% |" in page.read_text()
+    assert "99th percentile" in (tmp_path / "serving.svg").read_text()
 
 
 def test_a_step_takes_the_oldest_requests_that_are_still_wanted(monkeypatch):
