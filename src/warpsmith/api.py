@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     import torch
 
     from warpsmith.planner.module import Optimized
+    from warpsmith.report.profile import ProfileReport
     from warpsmith.runtime.loops import Loop
     from warpsmith.runtime.resident.session import Resident
 
@@ -20,6 +21,7 @@ __all__ = [
     "loss_only",
     "optimize",
     "prefetch",
+    "profile",
     "resident",
     "segment_reduce",
     "verify",
@@ -71,6 +73,38 @@ def load(path: str | os.PathLike[str], model: Callable[..., Any]) -> "Optimized"
     fast = module.wrap(wrapped, *saved.read(path, module.original(wrapped)))
     module.warn_of_taken_names(fast)
     return fast
+
+
+def profile(
+    model: Callable[..., Any],
+    inputs: Sequence[Any] | Mapping[str, Any] = (),
+    *,
+    training: bool = False,
+    steps: int | None = None,
+    save: str | os.PathLike[str] | None = None,
+) -> "ProfileReport":
+    """Run `model` several times and say why it is slow, without hardware counters.
+
+    Args:
+        model: a module, which runs without autograd unless `training`; or a function, which may
+            hold a loop, a data loader, an optimizer or collectives. Its tensors, their gradients
+            and the random state are left as they were.
+        inputs: one call, as a tuple of arguments or a dict of keyword arguments.
+        training: a step is a forward and a backward pass.
+        steps: how many to record. By default a quarter of a second's worth, from 1 to 10, and 3
+            in a process group.
+        save: a .json or .json.gz file for the trace and what was counted, from which
+            `warpsmith profile FILE` gives the same findings on any machine.
+
+    Returns:
+        A report to print, with `findings`, `operations`, `ceilings` and `to_json()`.
+
+    Raises:
+        InputError: an argument is wrong, or the model fails.
+    """
+    from warpsmith.analysis import live
+
+    return live.profile(model, inputs, training, steps, save)
 
 
 def loss_only(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from warpsmith.analysis import findings, ranks
+from warpsmith.analysis import counted, findings, ranks
 from warpsmith.analysis.summary import summarise
 from warpsmith.analysis.trace import files
 from warpsmith.analysis.trace.events import DEVICE, Trace
@@ -49,7 +49,7 @@ def diagnose_files(paths: Sequence[Path], progress: files.Progress | None = None
     """Each path is one rank's trace, or a folder of them."""
     name = str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
     report = ProfileReport(name)
-    return diagnose(report, files.read_all(paths, report.notes, progress))
+    return diagnose(report, counted.attach(report, files.read_all(paths, report.notes, progress)))
 
 
 def _remarks(trace: Trace) -> list[str]:

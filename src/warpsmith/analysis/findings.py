@@ -134,7 +134,7 @@ def _compute(case: _Case) -> _Words:
 
 def _kernels(case: _Case) -> _Words:
     evidence = f"{_row(case.rows[0])}." if case.rows else f"The longest: {_listed(case.stake.top)}."
-    if case.report.operations:
+    if case.report.operations and case.report.ceilings:
         summary = f"Operations whose work could not be counted take {case.part}."
         return _Words(summary, evidence, "Compare their times with what their shapes need.")
     what = "Kernels of no known kind" if case.on_device else "No device was recorded. CPU operators"

@@ -37,7 +37,7 @@ Stakes = dict[Cause, Stake]
 
 def of(report: ProfileReport) -> Stakes:
     stakes = of_ranks(compared_ranks(report), report.steps or 1)
-    if report.operations:
+    if report.operations and report.ceilings:
         _use_counted_work(stakes, report)
     stakes.pop("profiler", None)
     if report.step_us:

@@ -56,7 +56,7 @@ def profile(
                     core_sweep.sweep(programs[0], request, budgets, progress) if budgets else None
                 )
                 loaded = flags.load(programs[0], *inputs, training=training)
-                report = api.profile(loaded.model, loaded.inputs, training=training)  # type: ignore[attr-defined]
+                report = api.profile(loaded.model, loaded.inputs, training=training)
                 report.program = loaded.name
                 if swept:
                     core_sweep.attach(swept, report)

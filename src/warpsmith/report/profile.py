@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from warpsmith.report import profile_text, record, terminal
 
 Bound = Literal["compute", "memory", "launch", "unknown"]
-Pass = Literal["forward", "input gradient", "weight gradient", "backward"]
+Pass = Literal["forward", "input gradient", "weight gradient", "backward", "optimizer"]
 Cause = Literal[
     "memory",
     "compute",
@@ -47,6 +47,7 @@ class Ceilings:
     bytes_per_second: float
     flops_per_second: dict[str, float]  # by dtype
     launch_us: float  # the time of an operation that does next to nothing
+    kernel_us: float | None = None  # the part of that which a GPU spends
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """From the profiler's events, as old and new versions write them, to a `Trace`."""
 
+import marshal
 import re
 from array import array
 from typing import Any
@@ -14,6 +15,9 @@ MOST_EVENTS = 50_000_000
 MOST_NAMES = 1_000_000
 MOST_NAME_TEXT = 256 * 2**20  # characters in all distinct names
 MOST_LANES = 100_000
+MOST_SHAPED = 300_000  # operators whose recorded inputs are kept
+_MOST_SHAPE_BYTES = 64 * 2**20
+_INPUTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 
 _CATEGORIES: dict[Any, int] = {
     "kernel": Kind.KERNEL,
@@ -58,6 +62,9 @@ class Columns:
         self._groups: dict[int, tuple[str | None, int | None]] = {}
         self._args: list[dict[str, Any]] | None = [] if keep_args else None
         self._malformed = 0
+        self._shaped: dict[int, int] = {}  # for an event, its signature
+        self._signatures: dict[bytes, int] = {}
+        self._shape_bytes = 0
 
     def __len__(self) -> int:
         return len(self._columns["kind"])
@@ -97,6 +104,8 @@ class Columns:
                 self._groups.pop(len(self), None)
                 self._malformed += 1
                 continue
+            if kind is Kind.OPERATOR and len(self._shaped) < MOST_SHAPED:
+                self._keep_inputs(event.get("args"))
             kinds(kind)
             names(name)
             starts(start)
@@ -105,6 +114,12 @@ class Columns:
             if self._args is not None:
                 self._args.append(event.get("args") or {})
         self._check_limits()
+
+    def _keep_inputs(self, args: Any) -> None:
+        if isinstance(args, dict) and _INPUTS[0] in args and self._shape_bytes < _MOST_SHAPE_BYTES:
+            key = marshal.dumps([args.get(name) for name in _INPUTS], 2)
+            self._shape_bytes += len(key) * (key not in self._signatures)
+            self._shaped[len(self)] = self._signatures.setdefault(key, len(self._signatures))
 
     def _new_name(self, name: str) -> int:
         name = _ADDRESS.sub("", name)
@@ -146,6 +161,10 @@ class Columns:
         trace.origin_ns = round(first * 1000) + (whole(metadata, "baseTimeNanoseconds") or 0)
         rows = np.flatnonzero(trace.of(Kind.COLLECTIVE)).tolist()
         trace.groups = {row: self._groups[int(order[row])] for row in rows}
+        if self._shaped:
+            signature = np.full(len(order), -1, np.int32)
+            signature[list(self._shaped)] = list(self._shaped.values())
+            trace.signature, trace.signatures = signature[order], list(self._signatures)
         if self._args is not None:
             trace.args = [self._args[row] for row in order]
         if self._malformed:

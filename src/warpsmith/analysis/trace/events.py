@@ -46,6 +46,9 @@ class Trace:
     groups: dict[int, tuple[str | None, int | None]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # the file's other top-level keys
     args: list[dict[str, Any]] | None = None  # of each row, if the reader was asked to keep them
+    # For each row, an index into `signatures`, or -1: an operator's recorded inputs, marshalled.
+    signature: np.ndarray | None = None
+    signatures: list[bytes] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:

@@ -1,0 +1,86 @@
+"""Counted work in trace files: what a live run stored there, or else what their shapes allow."""
+
+import gzip
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from warpsmith.analysis import roofline
+from warpsmith.analysis.operations import Tree
+from warpsmith.analysis.trace.columns import MOST_SHAPED
+from warpsmith.analysis.trace.events import Kind, Trace
+from warpsmith.base.errors import InputError
+from warpsmith.report import record
+from warpsmith.report.profile import ProfileReport
+
+KEY, FORMAT = "warpsmith", 1
+_STORED = ("program", "device", "operations", "ceilings", "cores", "steps", "step_us", "notes")
+
+
+def save(exported: Path, report: ProfileReport, path: Path) -> None:
+    """The profiler's file with one more key, which other viewers pass over."""
+    stored = {"format": FORMAT, **{key: record.to_data(getattr(report, key)) for key in _STORED}}
+    aside = path.with_name(f"{path.name}.partial")
+    try:
+        with exported.open("rb") as source, aside.open("wb") as raw:
+            target = gzip.GzipFile("", "wb", 6, raw, 0) if path.suffix == ".gz" else raw
+            with target:
+                rest = source.read(4096).partition(b"{")[2]
+                target.write(f'{{"{KEY}": {json.dumps(stored)},'.encode() + rest)
+                shutil.copyfileobj(source, target)
+        aside.replace(path)
+    except OSError as error:
+        aside.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def attach(report: ProfileReport, traces: Iterable[Trace]) -> Iterator[Trace]:
+    """Pass the traces on. The first that has counts or shapes gives the report its operations."""
+    origin, number = None, 0
+    for trace in traces:
+        number += 1
+        if origin is None and (_restore(report, trace) or _count(report, trace)):
+            origin = trace.source
+        yield trace
+        del trace
+    if origin and number > 1:
+        report.notes.append(f"The operations are those of {origin}.")
+
+
+def _restore(report: ProfileReport, trace: Trace) -> bool:
+    if not isinstance(stored := trace.metadata.get(KEY), dict):
+        return False
+    if stored.get("format") != FORMAT:
+        raise InputError(
+            f"{trace.source} holds counts in format {stored.get('format')!r:.20}, "
+            f"and this version reads {FORMAT}"
+        )
+    given = {key: stored[key] for key in _STORED if key in stored}
+    found = record.from_data(ProfileReport, given, f"{trace.source}: {KEY}")
+    report.notes += found.notes
+    for key in set(_STORED) - {"notes"}:
+        setattr(report, key, getattr(found, key))
+    return True
+
+
+def _count(report: ProfileReport, trace: Trace) -> bool:
+    if not trace.signatures:
+        return False
+    if (operators := int(trace.of(Kind.OPERATOR).sum())) > MOST_SHAPED:
+        if not any("too many to count" in note for note in report.notes):
+            report.notes.append(
+                f"{trace.source} has {operators:,} operators, too many to count their work: "
+                f"the limit is {MOST_SHAPED:,}."
+            )
+        return False
+    rows = roofline.judge(roofline.tally(Tree(trace)), None)
+    if not any(row.bytes for row in rows):
+        return False
+    report.operations = rows
+    report.notes += roofline.remarks(rows)
+    report.notes.append(
+        "Work was counted from the recorded shapes, over the whole trace. The device's ceilings "
+        "are not in a trace, so operations have rates but no bounds."
+    )
+    return True
