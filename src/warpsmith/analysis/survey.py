@@ -21,7 +21,6 @@ import torch
 from torch._C._profiler import _EventType, _RecordFunctionFast, _TensorMetadata
 from torch.profiler import ProfilerActivity
 
-import warpsmith
 from warpsmith.analysis import operands
 from warpsmith.analysis.operations import NODE, REGION, Tree
 from warpsmith.analysis.paths import Edge, Edges
@@ -33,7 +32,7 @@ _MARK = "warpsmith mark "
 _MOST_MARKS = 300_000  # after which long Python loops are no longer followed
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
-_PACKAGE = os.path.dirname(warpsmith.__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _REGION_FILES = tuple(os.path.join(_PACKAGE, "compiler", f) for f in ("compiled.py", "chunked.py"))
 # Nodes through which a weight is still a weight.
 _REARRANGING = (

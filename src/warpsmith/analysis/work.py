@@ -242,7 +242,7 @@ def _dropout(call: Call) -> Work:
 
 
 @_rules("sum nansum mean prod amax amin max min argmax argmin any all var std logsumexp")
-def _reduce(call: Call) -> Work:
+def _reduce(call: Call) -> Work | None:
     x, axes = call[0], call[1]
     if isinstance(axes, Operand):
         return _elementwise(call)
