@@ -157,7 +157,7 @@ def test_an_operation_at_its_bound_lies_on_the_roof(visit):
         operation("multiplies", 3000, 3e11, 3e8, bound="compute"),
         operation("copies", 2000, 0, 2e9, bound="memory"),
         operation("tenth", 1000, 1e10, 1e7, bound="compute"),
-        operation("uncounted", 500, None, None),
+        operation("uncounted", 500, None, 1e6),
     ]
     tab = visit(html.of_profile(ProfileReport("p", operations=rows, ceilings=CEILINGS)))
     dots = [centre(dot) for dot in tab.locator("circle").all()]
@@ -229,3 +229,25 @@ def test_a_huge_table_keeps_its_longest_rows_and_says_so():
 def test_a_page_that_cannot_be_written_is_refused_first(tmp_path, command, name, message):
     result = CliRunner().invoke(app, [command, "absent.py", "--html", str(tmp_path / name)])
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [[], ["--training"]])
+def test_both_commands_draw_a_program(visit, tmp_path, device, mode):
+    def run(*command):
+        page = tmp_path / f"{command[0]}.html"
+        given = ["causal", "--small", "--device", device, "--json", "--html", str(page), *mode]
+        result = CliRunner().invoke(app, [*command, *given])
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout), visit(page)
+
+    found, tab = run("profile")
+    assert sorted(column(tab, "operations")) == sorted(row["name"] for row in found["operations"])
+    assert tab.locator("#roofline circle").count() > 3
+    found, tab = run("optimize", "--plans", "warpsmith")
+    plan = next(plan for plan in found["plans"] if plan["name"] == "warpsmith")
+    sources = [kernel["source"].strip() for it in plan["regions"] for kernel in it["kernels"]]
+    assert [shown.strip() for shown in tab.locator("pre").all_text_contents()] == sources
+    assert sources and all("def " in source for source in sources)
+    titles = tab.locator("#timeline h3").all_text_contents()
+    assert titles == ["Before: eager", "After: warpsmith"]

@@ -85,13 +85,14 @@ def _profiles(loaded: Any, fast: Any, report: Any, progress: output.Progress) ->
     from warpsmith import api
     from warpsmith.programs.request import one_line
 
-    models, found = {"Before: eager": loaded.model}, {}
+    models, found, steps = {"Before: eager": loaded.model}, {}, None
     if report.chosen != "eager":
         models[f"After: {report.chosen}"] = fast
     for title, model in models.items():
         progress(f"profiling for the page. {title}")
         try:
-            found[title] = api.profile(model, loaded.inputs, training=report.training)  # type: ignore[attr-defined]
+            found[title] = api.profile(model, loaded.inputs, training=report.training, steps=steps)  # type: ignore[attr-defined]
+            steps = found[title].steps  # so that the timelines compare
         except Exception as error:
             report.notes.append(f"{title} could not be profiled: {one_line(error)}")
     return found

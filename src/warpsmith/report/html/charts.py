@@ -4,6 +4,7 @@ A position is a fraction of a picture's width, or of its height from the top, so
 stretches with the window while its text keeps its size.
 """
 
+import collections
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from warpsmith.report.terminal import duration, short
 
 MOST_DOTS = 300
 _MOST_TICKS = 6
-_LABELLED_DOTS = 3
+_MOST_LABELS, _LEAST_LABELLED_SHARE = 5, 0.03
 
 
 class Tick(NamedTuple):
@@ -79,7 +80,9 @@ def _number(value: float) -> str:
 
 
 def _drawn(report: ProfileReport) -> list[OperationRecord]:
-    rows = [row for row in report.operations if row.bytes and row.time_us > 0]
+    """Arithmetic that was not counted is not zero, unless the bytes explain the time."""
+    counted = (row for row in report.operations if row.flops is not None or row.bound == "memory")
+    rows = [row for row in counted if row.bytes and row.time_us > 0]
     return sorted(rows, key=lambda row: -row.time_us)[:MOST_DOTS]
 
 
@@ -119,9 +122,10 @@ def roofline(report: ProfileReport, beside: Iterable[ProfileReport] = ()) -> Roo
     for row in rows:
         x, y = across.at(place(row)[0]), 1 - up.at(place(row)[1])
         named = [dot for dot in dots if dot.label]
-        clear = all(abs(dot.y - y) > 0.06 for dot in named) and len(dots) < _LABELLED_DOTS
+        clear = all(abs(dot.y - y) > 0.06 for dot in named) and len(named) < _MOST_LABELS
         radius = round(3.5 + 12 * math.sqrt(row.time_us / total), 1)
-        label = short(row.name, 22) * clear
+        label = short(row.name.removeprefix("aten::"), 22)
+        label *= clear and row.time_us >= _LEAST_LABELLED_SHARE * total
         dots.append(Dot(x, y, radius, row.bound, not row.flops, _tip(row), label))
     foot = 0.0, 1 - up.at(edge * bandwidth)
     undrawn = len(report.operations) - len(rows)
@@ -147,9 +151,16 @@ def time_ticks(duration_us: float) -> list[Tick]:
     return [Tick(time / duration_us, f"{time / scale:,g} {unit}") for time in times]
 
 
-def slices(rank: RankRecord) -> list[Slice]:
-    """A rank's time by cause: first busy, then idle."""
-    parts = [(load.cause, False, load.time_us) for load in rank.loads]
+def slices(rank: RankRecord, report: ProfileReport) -> list[Slice]:
+    """A rank's time by cause: first busy, then idle. Counted work tells more than names do."""
+    parts: list[tuple[str, bool, float]] = [(it.cause, False, it.time_us) for it in rank.loads]
+    counted = sum(row.time_us for row in report.operations)
+    if counted and len(report.ranks) == 1 and not rank.collectives:
+        scale = sum(load.time_us for load in rank.loads) / counted
+        bounds = collections.defaultdict[str, float](float)
+        for row in report.operations:
+            bounds[row.bound] += row.time_us
+        parts = [(bound, False, time * scale) for bound, time in sorted(bounds.items())]
     parts += [(stall.cause, True, stall.time_us) for stall in rank.stalls]
     total, start, found = sum(time for _, _, time in parts), 0.0, []
     for cause, idle, time in parts:
@@ -157,9 +168,3 @@ def slices(rank: RankRecord) -> list[Slice]:
             found.append(Slice(start, time / total, cause, idle, time))
             start += time / total
     return found
-
-
-def longest_step(reports: Iterable[ProfileReport]) -> float:
-    """Of their timelines, in microseconds."""
-    drawn = [(rank.timeline, report.steps or 1) for report in reports for rank in report.ranks]
-    return max((timeline.duration_us / steps for timeline, steps in drawn if timeline), default=0)
