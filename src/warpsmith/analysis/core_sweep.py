@@ -14,12 +14,11 @@ from pathlib import Path
 
 import torch
 
-from warpsmith.analysis import cores, findings
+from warpsmith.analysis import cores, findings, live
 from warpsmith.base.errors import InputError
-from warpsmith.measure import gradients, trees
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.programs import loader
-from warpsmith.programs.request import Request, one_line
+from warpsmith.programs.request import Request
 from warpsmith.report.profile import ProfileReport, Sweep, SweepPoint
 
 CLOSE_ENOUGH = 0.05  # of the fastest time
@@ -86,21 +85,8 @@ def _measure(program: str, request: Request, count: int) -> SweepPoint:
     # Not every build of PyTorch looks at the affinity.
     torch.set_num_threads(min(torch.get_num_threads(), count))
     loaded = loader.load(program, request)
-    model, inputs = loaded.model, loaded.inputs
-
-    def step() -> object:
-        return trees.call(model, inputs)
-
-    if request.training:
-        parameters = gradients.parameters(model)
-        if not parameters and not gradients.marked_inputs(inputs):
-            inputs = gradients.marked(inputs, gradients.float_inputs(inputs))
-        step = gradients.step(model, inputs, parameters)
-    try:
-        with torch.set_grad_enabled(request.training):
-            timings = time_interleaved({"": step}, request.device, seconds=_SECONDS, memory=False)
-    except Exception as error:
-        return SweepPoint(count, reason=one_line(error))
+    step = live.step_of(loaded.model, loaded.inputs, request.training, loaded.name)
+    timings = time_interleaved({"": step}, request.device, seconds=_SECONDS, memory=False)
     if timings[""].out_of_memory:
         return SweepPoint(count, reason="out of memory")
     return SweepPoint(count, timings[""].ms, timings[""].spread)

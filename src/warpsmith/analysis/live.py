@@ -50,7 +50,7 @@ def profile(
         warnings.filterwarnings("ignore", module=r"torch\.(autograd\.)?profiler")
         exported = Path(folder, "trace.json")
         with state.preserved(program, inputs), _optimizers_kept():
-            step = _step(program, inputs, training, report.program)
+            step = step_of(program, inputs, training, report.program)
             given = (program, inputs)
             trace, tallied, device = _record(report, given, step, steps, exported, tracing)
         report.ceilings = ceilings.measure(device, {row.unit for row in tallied})
@@ -83,7 +83,7 @@ def _tensors(program: Any, inputs: trees.Arguments) -> list[torch.Tensor]:
     return [*trees.tensors(inputs, "").values(), *state.owned_tensors(program).values()]
 
 
-def _step(program: Callable[..., Any], inputs: Any, training: bool, name: str) -> Step:
+def step_of(program: Callable[..., Any], inputs: Any, training: bool, name: str) -> Step:
     """A function keeps the caller's grad mode, since it may hold a training loop of its own."""
     call: Step = functools.partial(trees.call, program, inputs)
     if training:

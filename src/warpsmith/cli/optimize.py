@@ -91,7 +91,7 @@ def _profiles(loaded: Any, fast: Any, report: Any, progress: output.Progress) ->
     for title, model in models.items():
         progress(f"profiling for the page. {title}")
         try:
-            found[title] = api.profile(model, loaded.inputs, training=report.training, steps=steps)  # type: ignore[attr-defined]
+            found[title] = api.profile(model, loaded.inputs, training=report.training, steps=steps)
             steps = found[title].steps  # so that the timelines compare
         except Exception as error:
             report.notes.append(f"{title} could not be profiled: {one_line(error)}")
