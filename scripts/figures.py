@@ -27,7 +27,8 @@ from warpsmith.bench.suite import GROUPS  # noqa: E402
 
 PICTURE, CURVE = "lengths.svg", "serving.svg"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
-SECTIONS = ("training", "depthwise", "train_models")  # groups with a table of their own
+# The groups with a table of their own.
+SECTIONS = ("training", "depthwise", "train_models", "launches", "runtime")
 
 Measured = list[tuple[Row, "Run"]]
 
@@ -127,6 +128,29 @@ def workloads(rows: Sequence[Row]) -> str:
     return table(headings, lines, rows)
 
 
+def launches(rows: Sequence[Row]) -> str:
+    """Each row has peers of its own."""
+    headings = ["Row", "Plan", "warpsmith ms", "Speed-ups", "Floor", "Goal", "Reached", "GPU busy"]
+    lines = []
+    for row in rows:
+        peers = [entry.name for entry in row.entries if entry.is_peer and entry.ms]
+        target = row.target
+        lines.append(
+            [
+                f"`{row.name}`",
+                row.plan or "",
+                f"{row.ours.ms:.3g}" if row.passed and row.ours.ms else tables.status_of(row),
+                ", ".join(f"{TITLES.get(peer, peer)} {ratio(row, peer)}" for peer in peers),
+                f"{target.floor:g}" if target else "",
+                f"{target.goal:g}" if target and target.goal else "",
+                target.status.replace("missed", "neither") if target else "",
+                tables.busy_shares(row),
+            ]
+        )
+    used = [at for at in range(len(headings)) if any(line[at] for line in lines)]
+    return table([headings[at] for at in used], ([line[at] for at in used] for line in lines), rows)
+
+
 def lengths(report: BenchReport) -> str:
     study = report.lengths
     assert study
@@ -154,7 +178,8 @@ def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
     rows.sort(key=lambda pair: order.index(pair[0].name) if pair[0].name in order else len(order))
     for name in ("workloads", *SECTIONS):
         if measured := [(row, run) for row, run in rows if section_of(row) == name]:
-            found[name] = f"{caption(measured)}\n\n{workloads([row for row, _ in measured])}"
+            layout = launches if name in ("launches", "runtime") else workloads
+            found[name] = f"{caption(measured)}\n\n{layout([row for row, _ in measured])}"
     climbed = [(each, run) for run in runs for each in (run.report.ladders or Study()).ladders]
     if climbed:
         origins = {ladder.name: (Row(ladder.name), run) for ladder, run in climbed}

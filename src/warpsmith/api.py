@@ -60,7 +60,7 @@ def optimize(
     """
     from warpsmith.planner import module, search
 
-    fast = search.optimize(model, inputs, budget, progress, plans, training)
+    fast = search.optimize(model, inputs, budget, progress, plans, training, plans is None)
     module.warn_of_taken_names(fast)
     return fast
 

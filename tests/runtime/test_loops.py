@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 import torch
 from runtime import graphs_on_cpu
-from runtime import loop_programs as programs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import warpsmith
 from warpsmith import InputError, loop_on_device
+from warpsmith.programs import loops as programs
 from warpsmith.runtime import capture, loops, while_graph
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)

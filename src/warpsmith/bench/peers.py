@@ -9,13 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+from torch.utils._pytree import tree_leaves, tree_map
 
 from warpsmith.base.errors import WarpsmithError
+from warpsmith.measure import trees
 
 Function = Callable[..., Any]
 
-NAMES = ("eager", "inductor", "cudnn", "sdpa", "flash", "flash3", "flash4", "flex")
-COMPILED = ("inductor", "flex")
+GRAPHS = ("reduce-overhead", "graph")  # Inductor's kernels and eager's, as a CUDA graph
+NAMES = ("eager", "inductor", *GRAPHS, "cudnn", "sdpa", "flash", "flash3", "flash4", "flex")
+COMPILED = ("inductor", "reduce-overhead", "flex")
 # Their first call builds a kernel on the host, and launches it once.
 BUILT_ON_FIRST_CALL = ("cudnn", "flash4")
 _BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -41,7 +44,7 @@ def defaults(device: torch.device, study: bool = False) -> tuple[str, ...]:
 
 
 def applies(peer: str, workload: str) -> bool:
-    if peer in ("eager", "inductor"):
+    if peer in ("eager", "inductor", *GRAPHS):
         return True
     return workload in (_FLEX if peer == "flex" else _SDPA)
 
@@ -50,8 +53,11 @@ def plain(peer: str, workload: str, model: Function, inputs: Any) -> Function:
     """The peer before `torch.compile`, which those in COMPILED still need."""
     if peer == "flex":
         return _FLEX[workload](inputs)
-    if peer in ("eager", "inductor"):
+    if peer in ("eager", "inductor", "reduce-overhead"):
         return model
+    if peer == "graph":
+        rooms = trees.cloned(inputs)
+        return replayed(captured(lambda: trees.call(model, rooms)), rooms)
     if peer in _PACKAGES:
         return _flash_attention(_PACKAGES[peer], causal=workload == "causal")
     options = _SDPA[workload]
@@ -64,6 +70,33 @@ def plain(peer: str, workload: str, model: Function, inputs: Any) -> Function:
             return F.scaled_dot_product_attention(q, k, v, **options)
 
     return held if peer in _BACKENDS else sdpa
+
+
+def captured(work: Callable[[], Any]) -> Callable[[], Any]:
+    """By PyTorch's own recipe. Each call returns the same tensors; on a CPU it just calls."""
+    if not any(tensor.is_cuda for tensor in trees.tensors(work(), "").values()):
+        return work
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = work()
+
+    def replay() -> Any:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def replayed(replay: Callable[[], Any], rooms: Any) -> Function:
+    """Takes new arguments, and returns results that the caller may keep."""
+    places = tree_leaves(rooms)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for room, value in zip(places, (*args, *kwargs.values()), strict=True):
+            room.copy_(value)
+        result = replay()
+        return result.clone() if isinstance(result, Tensor) else tree_map(torch.clone, result)
+
+    return call
 
 
 def _flash_attention(module: str, causal: bool) -> Function:
@@ -87,7 +120,8 @@ def build(peer: str, workload: str, model: Function, inputs: Any) -> Function:
     if peer not in COMPILED:
         return function
     # FlexAttention outside a graph would quietly store its scores.
-    return torch.compile(function, dynamic=False, fullgraph=peer == "flex")
+    mode = peer if peer in GRAPHS else None
+    return torch.compile(function, dynamic=False, fullgraph=peer == "flex", mode=mode)
 
 
 def _block_mask(inputs: Sequence[Tensor], window: int | None = None) -> Any:

@@ -15,6 +15,8 @@ OURS = "warpsmith"
 TRAIN = "_train"  # ends the name of a row that times forward plus backward
 TITLES = {
     "inductor": "Inductor",
+    "reduce-overhead": "reduce-overhead",
+    "graph": "CUDA graph",
     "cudnn": "cuDNN",
     "sdpa": "SDPA",
     "flash": "FlashAttention-2",
@@ -80,6 +82,7 @@ class Entry:
     speedup: float | None = None  # of warpsmith over this
     verified: bool | None = None  # None if it was not checked
     verdict: str | None = None
+    busy: float | None = None  # the share of a call for which the GPU works, where launches count
 
 
 @dataclass

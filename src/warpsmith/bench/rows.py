@@ -13,16 +13,18 @@ from typing import Any
 
 import torch
 
-from warpsmith import api
 from warpsmith.bench import lengths, peers
+from warpsmith.bench.contests import CONTESTS, Contest
 from warpsmith.bench.peers import Function
 from warpsmith.bench.records import OURS, TRAIN, Entry, Point, Row, Settings
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.kernel import Kernel
 from warpsmith.compiler.steps import KernelInfo
-from warpsmith.measure import chance, gradients, memory, state, turns
+from warpsmith.measure import chance, gradients, memory, state, trees, turns
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.measure.verify import Verdict, Verifier
+from warpsmith.planner import search
+from warpsmith.planner.split import busy_share
 from warpsmith.programs import examples, loader
 from warpsmith.programs.models import MODELS
 from warpsmith.programs.request import Request, one_line
@@ -35,6 +37,8 @@ CHECK = "check"  # the last part of a row's preparation; the others are its cont
 _FROM_PYTORCH = "warpsmith from PyTorch"
 # Workloads that have a gradient, under the names of their rows in training.
 TRAINED = {name + TRAIN: name for name in WORKLOADS if name != "nearest_centroid"}
+# They go through `optimize`, as whole models do, and their peers include CUDA graphs.
+LAUNCH_BOUND = ("small_op_chain", "lstm_steps", "bert_b1_s128", "resnet18_b1", "shallow_net_train")
 _NO_ROOM = re.compile("out of memory|does not fit in memory")
 _MODEL_BUDGET = 3600.0  # so that no plan is skipped
 
@@ -46,6 +50,7 @@ class Problem:
     kernel: Kernel | None
     device: torch.device
     training: bool = False
+    contest: Contest | None = None
 
     @staticmethod
     def load(case: Case, settings: Settings) -> "Problem":
@@ -54,6 +59,10 @@ class Problem:
             torch.cuda.set_device(device)
         if isinstance(case, Point):
             return Problem(WORKLOADS[case.workload][0], lengths.inputs(case, device), None, device)
+        if case in CONTESTS:
+            torch.manual_seed(0)
+            contest = CONTESTS[case][0](Request(device, small=settings.small))
+            return Problem(contest.model, contest.inputs, None, device, contest=contest)
         loaded = loader.load(TRAINED.get(case, case), Request(device, small=settings.small))
         if case == examples.MATH:  # held to the PyTorch spelling, not to its own reference
             assert isinstance(loaded.inputs, dict)
@@ -100,7 +109,12 @@ def workload_of(case: Case) -> str:
 
 
 def peers_of(case: Case, settings: Settings) -> list[str]:
-    usual = peers.defaults(torch.device(settings.device), isinstance(case, Point))
+    if case in CONTESTS:
+        return list(CONTESTS[case][1])
+    device = torch.device(settings.device)
+    usual = peers.defaults(device, isinstance(case, Point))
+    if case in LAUNCH_BOUND and device.type == "cuda":
+        usual += peers.GRAPHS[: 1 if case in TRAINED else 2]
     return [peer for peer in settings.peers or usual if peers.applies(peer, workload_of(case))]
 
 
@@ -125,6 +139,7 @@ class Match:
         others = [entry.name for entry in self.entries.values() if entry.is_peer]
         self.pending = [OURS, *(peer for peer in others if not self.entries[peer].failure), CHECK]
         self.functions: dict[str, Function] = {}
+        self.graph_bytes = 0  # that our plan holds between calls
 
     @torch.no_grad()
     def prepare(self, part: str) -> None:
@@ -205,11 +220,15 @@ class Match:
                 entry.skipped = lengths.room_for(peer, self.row.point, problem.device)
             if entry.skipped or entry.failure:
                 return
+        if problem.contest and problem.contest.rival and peer not in peers.NAMES:
+            return self._enter(peer, problem.contest.rival)
         arguments = peer, workload_of(self.case), problem.model, problem.inputs
         self._enter(peer, functools.partial(peers.build, *arguments))
 
     def _ours(self) -> None:
-        if self.case in MODELS:
+        if self.problem.contest:
+            return self._enter(OURS, self.problem.contest.ours)
+        if self.case in MODELS or self.case in LAUNCH_BOUND:
             return self._optimize()
         function, backend = from_pytorch(self.problem, self.settings)
         if self.problem.kernel:
@@ -225,13 +244,16 @@ class Match:
 
     def _optimize(self) -> None:
         with self._attempt(OURS) as entry:
-            self.functions[OURS] = fast = api.optimize(
-                self.problem.model,
-                self.problem.inputs,
-                budget=_MODEL_BUDGET,
-                progress=self.say,
-                plans=self.settings.plans,
-                training=self.problem.training,
+            # A single workload counts only with kernels that warpsmith generated.
+            problem, names = self.problem, self.settings.plans
+            self.functions[OURS] = fast = search.optimize(
+                problem.model,
+                problem.inputs,
+                _MODEL_BUDGET,
+                self.say,
+                names if self.case in MODELS else ["warpsmith"],
+                problem.training,
+                add_graphs=True,
             )
             report = fast.warpsmith_report
             plan = report.plan(report.chosen or "")
@@ -242,6 +264,7 @@ class Match:
             )
             entry.verdict = "; ".join([entry.verdict, *report.notes])
             self.row.plan, self.row.left = plan.name, plan.left
+            self.graph_bytes = sum(each.bytes for each in plan.captures)
             self.row.kernels = [kernel for region in plan.regions for kernel in region.kernels]
 
     def _time(self) -> None:
@@ -272,9 +295,21 @@ class Match:
                 entry.ms, entry.peak_bytes = timing.ms, timing.peak_bytes
                 entry.spread = timing.spread if len(timing.samples) > 1 else None
                 entry.tflops = point.flops / timing.ms / 1e9 if point else None
+        if (ours := self.entries[OURS]).peak_bytes is not None:
+            ours.peak_bytes += self.graph_bytes
+        if self.case in CONTESTS and self.problem.device.type == "cuda":
+            self._note_busy(names)
+
+    def _note_busy(self, names: list[str]) -> None:
+        """The resident kernel counts as working only while it has a task."""
+        contest, device = self.problem.contest, self.problem.device
+        if contest and contest.working:
+            for name in names:
+                busy = busy_share(self.problem.bind(self.functions[name]), device)
+                self.entries[name].busy = busy and busy * (contest.working() if name == OURS else 1)
 
     def _check(self) -> None:
-        """warpsmith on fresh draws at several scales; the others on the example."""
+        """warpsmith's kernels on fresh draws at several scales; all else on the example."""
         problem, point = self.problem, self.row.point
 
         @functools.cache
@@ -284,7 +319,9 @@ class Match:
             return problem.verifier(draws=0)
 
         def judge(name: str, function: Function) -> Verdict:
-            if name != OURS:
+            if name == "reduce-overhead" and not problem.training:  # its next call overwrites it
+                return example().check(lambda *xs, **named: trees.cloned(function(*xs, **named)))
+            if name != OURS or problem.contest:
                 verdict = example().check(function)
                 if verdict.random and not verdict and not verdict.out_of_memory:
                     return chance.check_distribution(example(), function)

@@ -15,6 +15,7 @@ import torch
 import warpsmith
 from warpsmith.base.errors import InputError
 from warpsmith.bench import jobs, lengths, rows, targets
+from warpsmith.bench.contests import CONTESTS
 from warpsmith.bench.crew import Crew
 from warpsmith.bench.ladders import study as ladders
 from warpsmith.bench.ladders.records import STUDIES
@@ -43,6 +44,8 @@ GROUPS = {
         "depthwise_2d", "depthwise_2d_train", "shallow_net", "shallow_net_train",
     ),
     "train_models": ("gemma2_4l_b2_s4096_train", "gpt2_b16_s1024_train", "convnext_t_b128_train"),
+    "launches": ("small_op_chain", "lstm_steps", "bert_b1_s128", "resnet18_b1"),
+    "runtime": tuple(CONTESTS),
 }  # fmt: skip
 CPU_ROWS = ("causal_f32", examples.MATH)
 PLANS = ("warpsmith+inductor", "warpsmith")
@@ -77,7 +80,7 @@ def select(
     budgets: Sequence[int] = (),
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    known = (*GROUPS, lengths.NAME, *STUDIES, SERVING, *examples.NAMES, *rows.TRAINED)
+    known = (*GROUPS, lengths.NAME, *STUDIES, SERVING, *examples.NAMES, *rows.TRAINED, *CONTESTS)
     names = choose("workload", names, known)
     if (model or budgets) and SERVING not in names:
         raise InputError(f"--model and --cores need {SERVING!r} among the names")
@@ -120,7 +123,8 @@ def run(
             _write(output, report.to_json())
 
     save()
-    single = [n for n in selection.names if compile_time and n not in (*MODELS, *rows.TRAINED)]
+    others = (*MODELS, *rows.TRAINED, *rows.LAUNCH_BOUND, *CONTESTS)
+    single = [name for name in selection.names if compile_time and name not in others]
     size = min(workers or _usual_workers(device), max(len(selection.names), len(selection.points)))
     with contextlib.ExitStack() as stack:
         fresh = [stack.enter_context(contextlib.closing(Worker(timeout))) for _ in range(2)]

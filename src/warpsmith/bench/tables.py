@@ -70,6 +70,10 @@ def _status(entry: Entry) -> str:
     return "failed" if entry.failure else "skipped" if entry.skipped else checked[entry.verified]
 
 
+def busy_shares(row: Row) -> str:
+    return ", ".join(f"{entry.name} {entry.busy:.0%}" for entry in row.entries if entry.busy)
+
+
 def status_of(row: Row) -> str:
     return "failed" if row.failure else _status(row.ours)
 
@@ -92,6 +96,8 @@ def _row(row: Row) -> Iterator[RenderableType]:
     if cells:
         yield terminal.table(headings, cells, right=headings[2:])
     yield from (text(remark, "yellow") for remark in _remarks(row))
+    if shares := busy_shares(row):
+        yield text(f"GPU busy: {shares}", "dim")
     if row.left:
         yield text("left: " + ", ".join(dict.fromkeys(item.operation for item in row.left)), "dim")
     yield text("")
@@ -134,7 +140,8 @@ def _workloads(rows: Sequence[Row]) -> RenderableType:
         line = [row.name, status_of(row), "+".join(row.emitters) or "-"]
         line += [milliseconds(row.ours.ms), row.fastest_peer or "-", _ratio(row.speedup)]
         if target := row.target:
-            line += [f"{target.floor:g}/{target.goal:g}", REACHED[target.status]]
+            goal = f"/{target.goal:g}" if target.goal else ""
+            line += [f"{target.floor:g}{goal}", REACHED[target.status]]
         cells.append(line)
     headings += ["floor/goal", ""] * judged
     return terminal.table(headings, cells, right=("ms", "speed-up", "floor/goal"))

@@ -1,10 +1,12 @@
 """The speed-ups that warpsmith is held to on an H100 or H200, and whether a row reached them."""
 
+from warpsmith.bench.contests import CONTESTS
 from warpsmith.bench.records import MemoryTarget, Point, Row, Settings, Target
+from warpsmith.planner.plans import LAUNCHES
 
 # The peer that is usually fastest, the floor and the goal. Both are speed-ups over the fastest
 # peer of the same run, whichever that is.
-_WORKLOADS = {
+_WORKLOADS: dict[str, tuple[str, float, float | None]] = {
     "attention": ("inductor", 0.97, 1.1),
     "causal": ("cudnn", 0.95, 1.1),
     "softcap_gqa": ("flex", 1.6, 2.4),
@@ -39,6 +41,19 @@ _WORKLOADS = {
     "gemma2_4l_b2_s4096_train": ("inductor", 1.1, 1.35),
     "gpt2_b16_s1024_train": ("inductor", 1.0, 1.3),
     "convnext_t_b128_train": ("inductor", 1.05, 1.29),
+    "small_op_chain": ("inductor", 1.0, 2.0),
+    "lstm_steps": ("reduce-overhead", 1.0, 1.5),
+    "bert_b1_s128": ("reduce-overhead", 1.0, 1.3),
+    "resnet18_b1": ("reduce-overhead", 1.0, 1.2),
+    "inception_streams": ("one stream", 1.2, None),
+    "loop_markov": ("host reads", 2.0, None),
+    "loop_kmeans": ("host reads", 2.0, None),
+    "loop_decoding": ("host reads", 2.0, None),
+    "segments_sum": ("eager", 1.0, None),
+    "segments_max": ("eager", 1.0, None),
+    "resident": ("eager", 2.0, 3.5),
+    "replay_tasks": ("graph", 1.0, None),
+    "replay_fused": ("eager", 15.3, None),
 }
 # The most memory that warpsmith may need, as a fraction of Inductor's.
 _MEMORY = {
@@ -90,7 +105,7 @@ def _settle(target: Target, row: Row, needed: str, doubt: str | None) -> Target:
         target.reason = f"{needed} was not timed"
     elif not ours.verified:
         target.reason = "warpsmith's result was not checked"
-    elif not row.kernels:
+    elif not (row.kernels or row.name in CONTESTS or (row.plan or "").endswith(LAUNCHES)):
         target.reason = "warpsmith generated no kernel"
     elif doubt:
         target.reason = doubt

@@ -19,13 +19,15 @@ def bench(
         list[str] | None,
         typer.Argument(
             help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
-            "models, training, depthwise and train_models, or the studies lengths, ladders and "
-            "serving. By default, this device's suite."
+            "models, training, depthwise, train_models, launches and runtime, or the studies "
+            "lengths, ladders and serving. By default, this device's suite."
         ),
     ] = None,
     peers: Annotated[
         list[str] | None,
-        typer.Option(help="Some of eager,inductor,cudnn,sdpa,flash,flash3,flash4,flex."),
+        typer.Option(
+            help="Some of eager,inductor,reduce-overhead,graph,cudnn,sdpa,flash,flash3,flash4,flex."
+        ),
     ] = None,
     plans: Annotated[
         list[str] | None, typer.Option(help="For whole models: warpsmith+inductor,warpsmith.")

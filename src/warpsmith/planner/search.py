@@ -45,7 +45,9 @@ def optimize(
     progress: Callable[[str], None] | None,
     names: Sequence[str] | None,
     training: bool,
+    add_graphs: bool,
 ) -> module.Optimized:
+    """With `add_graphs`, a plan that leaves the GPU waiting is also tried as CUDA graphs."""
     if not isinstance(training, bool):
         raise InputError(f"training must be True or False, got {training!r:.80}")
     if training and torch.is_inference_mode_enabled():
@@ -57,7 +59,7 @@ def optimize(
     model = module.as_module(program)
     with state.random_state_kept(), torch.no_grad():
         say = progress or (lambda _: None)
-        return _Search(model, inputs, float(budget), say, names, training).run()
+        return _Search(model, inputs, float(budget), say, names, training).run(add_graphs)
 
 
 @dataclass
@@ -100,7 +102,6 @@ class _Search:
             training=training,
         )
         self.candidates: dict[str, _Candidate] = {}
-        self.open_ended = names is None
         if module.is_training(model) and not training:
             self._note(
                 "The model is in train mode: the plan serves only calls under no_grad(). "
@@ -109,12 +110,12 @@ class _Search:
         elif training and not model.training and not isinstance(model, module.Function):
             self._note("The model is in eval mode, and was verified and timed in that mode.")
 
-    def run(self) -> module.Optimized:
+    def run(self, add_graphs: bool) -> module.Optimized:
         report = self.report
         try:
             for record in report.plans:  # which grows on the way
                 self._consider(record)
-                if self.open_ended and record.verified and record.name in plans.COMPILERS:
+                if add_graphs and record.verified and record.name in plans.COMPILERS:
                     self._add_launch_plans(self.candidates[record.name])
             self._time()
             if not self.candidates:

@@ -64,10 +64,15 @@ def _convnext(request: Request) -> Built:
     return LossOnly(model.to(request.device, dtype), _mean_square).train(), (images.to(dtype),)
 
 
-def _resnet(request: Request) -> Built:
-    dtype, side = request.dtype or torch.bfloat16, request.length or (32 if request.small else 224)
-    model = extra("torchvision.models", "timm").resnet18().to(request.device, dtype).eval()
-    return model, (torch.randn(request.batch or 1, 3, side, side, device=request.device).to(dtype),)
+def _vision(name: str, full: int, small: int, **settings: Any) -> Callable[[Request], Built]:
+    def build(request: Request) -> Built:
+        dtype, side = request.dtype or torch.bfloat16, small if request.small else full
+        model = getattr(extra("torchvision.models", "timm"), name)(**settings)
+        shape = request.batch or 1, 3, *[request.length or side] * 2
+        images = torch.randn(shape, device=request.device).to(dtype)
+        return model.to(request.device, dtype).eval(), (images,)
+
+    return build
 
 
 _T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
@@ -85,7 +90,8 @@ MODELS: dict[str, Callable[[Request], Built]] = {
     "t5_enc_b8_s2048": _text("T5EncoderModel", 8, 2048, _T5),
     "gemma2_4l_b2_s4096": _text("Gemma2Model", 2, 4096, _GEMMA, num_hidden_layers=4),
     "bert_b1_s128": _text("BertModel", 1, 128, _BERT, "sdpa"),
-    "resnet18_b1": _resnet,
+    "resnet18_b1": _vision("resnet18", 224, 32),
+    "inception_b1": _vision("inception_v3", 299, 75, aux_logits=False, init_weights=False),
     "gemma2_4l_b2_s4096_train": _with_loss(
         _text("Gemma2ForCausalLM", 2, 4096, _GEMMA, num_hidden_layers=4)
     ),

@@ -1,0 +1,181 @@
+"""Rows for the runtime: each a plain program, warpsmith's way of running it, and its peers'."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from warpsmith import api
+from warpsmith.bench.peers import Function, captured, replayed
+from warpsmith.planner.plans import GRAPH, STREAMS
+from warpsmith.programs import examples, loops
+from warpsmith.programs.request import Request
+from warpsmith.programs.workloads import WORKLOADS, small_op_chain
+
+
+@dataclass(frozen=True)
+class Contest:
+    model: Function
+    inputs: Any
+    ours: Callable[[], Function]
+    rival: Callable[[], Function] | None = None  # a peer of this row alone
+    working: Callable[[], float] | None = None  # the share of our kernels' time that is not waiting
+
+
+def _resident(request: Request) -> Contest:
+    """Each call of the chain has another length than the one before."""
+    lengths = range(31, 40, 4) if request.small else range(1000, 4097, 206)
+    pairs = [[torch.randn(n, device=request.device) / 2 for _ in range(2)] for n in lengths]
+    block = functools.cache(lambda: api.resident(request.device))
+
+    def chains(pairs: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [small_op_chain(x, y) for x, y in pairs]
+
+    def inside(pairs: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        with block():
+            return chains(pairs)
+
+    call = functools.partial(inside, pairs)
+    return Contest(chains, (pairs,), lambda: inside, None, lambda: _working(request, call))
+
+
+def _working(request: Request, call: Callable[[], object]) -> float:
+    counter = api.resident(request.device, interceptor="python")
+    for _ in range(10):
+        call()
+    return counter.stats().busy
+
+
+def _replay(request: Request, fuse: bool) -> Contest:
+    inputs = tuple(WORKLOADS["small_op_chain"][1](request.device, request.small))
+
+    @functools.cache
+    def ours() -> Function:
+        rooms = [x.clone() for x in inputs]
+        block = api.resident(request.device, interceptor="python")
+        return replayed(block.record(small_op_chain, *rooms, fuse=fuse), rooms)
+
+    return Contest(
+        small_op_chain, inputs, ours, None, lambda: _working(request, lambda: ours()(*inputs))
+    )
+
+
+def _inception(request: Request) -> Contest:
+    loaded = examples.load("inception_b1", request)
+
+    def plan(launch: str) -> Function:
+        name = "warpsmith+inductor" + launch if request.is_gpu else "eager"
+        return api.optimize(loaded.model, loaded.inputs, plans=[name])
+
+    return Contest(loaded.model, loaded.inputs, lambda: plan(STREAMS), lambda: plan(GRAPH))
+
+
+def _loop(step: Function, until: Function, state: Any, limit: int) -> Contest:
+    """Both sides run the step as Inductor compiles it, as one who captures a step would."""
+    on_gpu = tree_leaves(state)[0].is_cuda
+    fast, done = (torch.compile(f, dynamic=False) if on_gpu else f for f in (step, until))
+
+    def plain(state: Any) -> Any:
+        return loops.plain_loop(step, until, state, limit)[0]
+
+    def ours() -> Function:
+        loop = api.loop_on_device(fast, until=done, max_steps=limit)
+        return lambda state: loop(state).state
+
+    def read_by_host() -> Function:
+        held = tree_map(torch.clone, state)
+
+        def advance() -> Tensor:
+            _assign(held, fast(held))
+            return done(held)  # type: ignore[no-any-return]
+
+        replay = captured(advance)
+
+        def run(state: Any) -> Any:
+            _assign(held, state)
+            for _ in range(0 if done(held) else limit):
+                if replay():
+                    break
+            return tree_map(torch.clone, held)
+
+        return run
+
+    return Contest(plain, (state,), ours, read_by_host)
+
+
+def _assign(held: Any, new: Any) -> None:
+    tree_map(lambda room, value: room if room is value else room.copy_(value), held, new)
+
+
+def _kmeans(request: Request) -> Contest:
+    state = loops.kmeans_start(request.device, *(600, 3, 7) if request.small else (4096, 8, 16))
+    return _loop(loops.kmeans_step, loops.kmeans_settled, state, 300)
+
+
+def _decoding(request: Request) -> Contest:
+    words, width, length = (50, 32, 12) if request.small else (1000, 128, 128)
+    model = loops.Decoder(words, width, length).to(request.device)
+    return _loop(model.step, lambda state: state[1] >= length - 1, model.start([3]), length)
+
+
+def _markov(request: Request) -> Contest:
+    size = 16 if request.small else 256
+    moves = torch.rand(size, size, device=request.device).softmax(1)
+    state = torch.eye(size, device=request.device)[0].clone(), moves.new_ones(()), moves
+    return _loop(loops.markov_step, loops.markov_settled, state, 1000)
+
+
+def _segments(request: Request, count: int, width: tuple[int, ...], reduce: str) -> Contest:
+    """Pareto lengths with exponent 1.1, of which the longest is cut off at `count`."""
+    count //= 1000 if request.small else 1
+    lengths = (torch.rand(count, dtype=torch.float64) ** (-1 / 1.1)).clamp(max=count).long()
+    data = torch.randn(int(lengths.sum()), *width, device=request.device)
+
+    def theirs(data: Tensor, lengths: Tensor) -> Tensor:
+        return torch.segment_reduce(data, reduce, lengths=lengths, unsafe=True)
+
+    def ours(data: Tensor, lengths: Tensor) -> Tensor:
+        return api.segment_reduce(data, reduce, lengths=lengths)
+
+    return Contest(theirs, (data, lengths.to(request.device)), lambda: ours)
+
+
+def _prefetch(request: Request) -> Contest:
+    """Pinned batches whose copy takes about as long as the work on them."""
+    rows, width, device = (*((8, 16) if request.small else (4096, 4096)), request.device)
+    batches = [torch.randn(rows, width).bfloat16() for _ in range(8)]
+    batches = [batch.pin_memory() if request.is_gpu else batch for batch in batches]
+    weight = (torch.randn(width, width, device=device) / width**0.5).bfloat16()
+
+    def work(batches: Iterable[Tensor], w: Tensor) -> list[Tensor]:
+        return [(x @ w @ w @ w)[:8].clone() for x in batches]
+
+    def in_turn(batches: Sequence[Tensor], w: Tensor) -> list[Tensor]:
+        return work((batch.to(device, non_blocking=True) for batch in batches), w)
+
+    def ahead(batches: Sequence[Tensor], w: Tensor) -> list[Tensor]:
+        return work(api.prefetch(batches, device), w)
+
+    return Contest(in_turn, (batches, weight), lambda: ahead)
+
+
+# For each: how it is built, and its peers. The last of those is its `rival`, if it has one.
+CONTESTS: dict[str, tuple[Callable[[Request], Contest], tuple[str, ...]]] = {
+    "inception_streams": (_inception, ("eager", "one stream")),
+    "prefetch": (_prefetch, ("eager",)),
+    "loop_markov": (_markov, ("eager", "host reads")),
+    "loop_kmeans": (_kmeans, ("eager", "host reads")),
+    "loop_decoding": (_decoding, ("eager", "host reads")),
+    "segments_sum": (functools.partial(_segments, count=10**6, width=(), reduce="sum"), ("eager",)),
+    "segments_max": (
+        functools.partial(_segments, count=10**5, width=(64,), reduce="max"),
+        ("eager",),
+    ),
+    "resident": (_resident, ("eager",)),
+    "replay_tasks": (functools.partial(_replay, fuse=False), ("eager", "graph")),
+    "replay_fused": (functools.partial(_replay, fuse=True), ("eager",)),
+}
