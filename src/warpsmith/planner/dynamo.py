@@ -24,6 +24,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from warpsmith.compiler.frontend.fx_tools import restore_checkpoints
+from warpsmith.planner.guards import QuickGuards
 
 GraphCompiler = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 
@@ -109,6 +110,7 @@ class Compiled:
         self._called = self._shares = False
         self._guards: Any = None
         self._direct: Callable[..., Any] = _enter
+        self._holds: Callable[..., bool] = _enter
         self._limit = 0
         self._configure: Callable[[], Callable[[], None]]
         # Dynamo also remembers by this name which sizes have varied.
@@ -130,7 +132,7 @@ class Compiled:
             guards is not None
             and self._still_cached(guards)
             and eval_frame._stance.stance == "default"
-            and guards.root.check({"function": function, "args": args, "kwargs": kwargs})
+            and self._holds(function, args, kwargs)
         ):
             return self._direct(function, args, kwargs)
         restore = self._apply_settings()
@@ -171,10 +173,11 @@ class Compiled:
             code = code.replace(co_names=tuple(bare if n in graphs else n for n in code.co_names))
         self._direct = types.FunctionType(code, scope)
         self._guards = entries[0].guard_manager
+        self._holds = QuickGuards(self._guards.root).check
 
     def close(self) -> None:
         """Drop what was compiled. Dynamo holds on to every back end that it has seen."""
-        self._guards, self._direct, self._compiler = None, _enter, None
+        self._guards, self._direct, self._holds, self._compiler = None, _enter, _enter, None
         self._entry.__globals__.pop(self._entry.__name__, None)
         eval_frame.reset_code(self._entry.__code__)
 
