@@ -23,6 +23,7 @@ REREAD = {
     "runs": ("triton", ROLLED.reshaped(run=4, reread=True, pin=True)),
     "ahead": ("triton", ROLLED.reshaped(reread=True, stages=3)),
 }
+EARLY = {"early": ("triton", Schedule(16, 16, 16, 16, shape=Shape(whole=16), early=True))}
 
 
 @contextlib.contextmanager
@@ -45,7 +46,7 @@ def small_tiles(schedule):
 
 def tiled(function, inputs, route):
     """The function compiled with small tiles for these inputs, and its kernels."""
-    emitter, schedule = (ROUTES | TWO_WAY | REREAD)[route]
+    emitter, schedule = (ROUTES | TWO_WAY | REREAD | EARLY)[route]
     # Regions with equal options share their plans; the label keeps the routes apart.
     backend = Backend(Options(rest="aten", emitter=emitter, choices={"label": route}))
     fast = torch.compile(function, backend=backend, dynamic=False)

@@ -18,6 +18,7 @@ from warpsmith.compiler.emit.source import Source
 from warpsmith.compiler.emit.torch_emitter import emit_torch
 from warpsmith.compiler.emit.triton_emitter import emit_triton
 from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.early import loads_first
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
@@ -267,6 +268,7 @@ class Generator:
         return step
 
     def _triton_step(self, kernel: Kernel, schedule: Schedule, role: str) -> Step:
+        kernel = loads_first(kernel) if schedule.early else kernel
         source = emit_triton(
             kernel, self.sizes, _UNNAMED, self.device, schedule.descriptors, self.tf32
         )

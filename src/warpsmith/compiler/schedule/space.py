@@ -54,6 +54,7 @@ class Schedule:
     # loads one at a time.
     registers: int | None = None
     sliding: Sliding | None = None  # for the `cuda` emitter, which uses nothing else here
+    early: bool = False  # loads are issued as soon as they can be (`early.py`)
 
     @property
     def lanes(self) -> int:
@@ -78,7 +79,7 @@ _PRODUCT_TILES = (
 # For a product too small to fill the GPU, whose time is the latency of its loads: many small blocks
 # that each ask for all that they need at once, and fetch no descriptors first.
 _SMALL_TILES = (
-    (16, 16, 256, 4, 1), (16, 16, 256, 2, 1), (16, 16, 128, 4, 3), (16, 32, 256, 4, 1),
+    (16, 32, 128, 4, 3), (16, 32, 128, 8, 3), (16, 32, 64, 4, 5), (16, 16, 256, 4, 2),
     (32, 32, 128, 4, 3), (64, 32, 128, 4, 3),
 )  # fmt: skip
 # Tall tiles, since a thread then holds several rows of a column, and shuffles less for it.
@@ -261,8 +262,8 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     elif base.skips:
         chosen.append(chosen[0].reshaped(skip=False))
     if is_starved(base, chosen[0], sizes, device):
-        small = (Schedule(m, n, n, k, warps, stages) for m, n, k, warps, stages in _SMALL_TILES)
-        distinct = {(*gpu_blocks(base, s, sizes).values(), s.warps): s for s in small}
+        small = (Schedule(m, n, n, k, w, stages, early=True) for m, n, k, w, stages in _SMALL_TILES)
+        distinct = {(*gpu_blocks(base, s, sizes).values(), s.warps, s.stages): s for s in small}
         fitting = [s for s in distinct.values() if estimate(base, s, sizes, device).fits]
         chosen = [*chosen[:3], *fitting, *chosen[3:]]
     options = _reread_options(base, tiling, device)
