@@ -5,11 +5,13 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
 from runtime.resident.examples import gpu_interruptions
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.profiler import ProfilerActivity
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -205,3 +207,21 @@ def test_a_process_forks_and_ends_at_ctrl_c_inside_a_block(resident, device, int
 def test_other_work_on_the_gpu_neither_hangs_nor_is_passed(resident):
     for name, (got, expected) in gpu_interruptions(resident).items():
         assert got == expected, name
+
+
+def test_a_result_keeps_its_memory_while_anything_can_reach_it(resident, device):
+    x = torch.ones(64, device=device)
+    with resident:
+        for _ in range(3):
+            view, storage, weak = (x * 2)[1:], (x * 3).untyped_storage(), weakref.ref(x * 4)
+            for _ in range(20):
+                x * 5
+    assert view.tolist() == [2] * 63 and weak() is None
+    assert torch.empty(0, device=device).set_(storage).tolist() == [3] * 64
+
+
+def test_a_profiler_that_starts_inside_a_block_sees_its_operations(resident, x):
+    with resident, torch.profiler.profile(activities=[ProfilerActivity.CPU]) as profile:
+        for _ in range(5):
+            x.add_(1.0)
+    assert sum(event.name == "aten::add_" for event in profile.events()) >= 4

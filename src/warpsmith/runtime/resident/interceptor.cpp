@@ -11,6 +11,7 @@
 #include <pybind11/stl.h>
 #include <torch/library.h>
 
+#include <array>
 #include <atomic>
 #include <bit>
 #include <deque>
@@ -182,6 +183,34 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction&) {
     return c10::impl::tls_is_dispatch_key_included(KEY) ? nullptr : std::make_unique<Other>();
 }
 
+// Recent results' memory, for later results: the allocator takes longer than the rest of a call.
+// Reuse is safe in the stream's order, as the allocator's own is. Work that is not ours may have
+// lent a block to another stream, so all are dropped after it.
+class Recycler {
+  public:
+    c10::Storage take(size_t bytes) const {
+        for (const c10::Storage& storage : recent)
+            if (storage && storage.nbytes() == bytes && is_forgotten(storage)) return storage;
+        return {};
+    }
+
+    // Each swaps first, since freeing a storage may run Python.
+    void add(const c10::Storage& storage) { std::exchange(recent[next++ % recent.size()], storage); }
+    void drop() {
+        if (std::exchange(next, 0)) std::exchange(recent, {});
+    }
+
+  private:
+    std::array<c10::Storage, 8> recent;
+    size_t next = 0;
+
+    static bool is_forgotten(const c10::Storage& storage) {
+        c10::StorageImpl* memory = storage.unsafeGetStorageImpl();
+        return storage.use_count() == 1 && memory->resizable() &&
+               !memory->pyobj_slot()->load_pyobj();  // Python may hold it weakly
+    }
+};
+
 class Interceptor;
 std::atomic<Interceptor*> current;
 
@@ -192,23 +221,33 @@ class Interceptor {
         : python(python), control((int64_t*)control), on_host(index < 0), stream(stream),
           device(on_host ? c10::Device(at::kCPU) : c10::Device(at::kCUDA, index)) {}
 
-    void open() {
-        if (blocks++) return;
+    // Whether this thread's observers were switched off. Ours is for other threads, and would slow
+    // down each call here.
+    bool open() {
+        if (!blocks) watched = at::hasGlobalCallbacks();
+        const bool quiet = !watched && !at::hasThreadLocalCallbacks() && at::isRecordFunctionEnabled();
+        if (quiet) at::enableRecordFunction(false);
+        if (blocks++) return quiet;
         current = this;
         observer = at::addGlobalCallback(
             at::RecordFunctionCallback(observe).scopes({at::RecordScope::FUNCTION}));
+        return quiet;
     }
 
-    void close() {
+    void close(bool quiet) {
+        if (quiet) at::enableRecordFunction(true);
         if (current != this) return;  // in a forked child
         if (--blocks == 0) at::removeCallback(observer), current = nullptr;
         if (on_host) settle();
+        recycler.drop();
     }
 
     void call(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
         Described found;
         Operation* unknown = nullptr;
         bool view;
+        // A profiler has started inside the block.
+        if (at::hasThreadLocalCallbacks() && !at::isRecordFunctionEnabled()) at::enableRecordFunction();
         {
             py::gil_scoped_acquire gil;
             Operation& operation = operation_of(op);
@@ -241,6 +280,8 @@ class Interceptor {
     c10::Device device;
     int blocks = 0, signatures = 0;
     at::CallbackHandle observer = 0;
+    bool watched = false;  // by an observer that is not ours
+    Recycler recycler;
     std::unordered_map<c10::OperatorHandle, Operation> operations;
     std::deque<std::pair<int64_t, c10::Storage>> held;  // on the host, until the ring is that far
 
@@ -298,13 +339,24 @@ class Interceptor {
     }
 
     at::Tensor allocate(int dtype, const Numbers& places, const Numbers& order, const Words& sizes) {
-        c10::SmallVector<c10::SymInt, MOST_DIMS> shape, strides(places.size());
+        c10::SmallVector<int64_t, MOST_DIMS> shape, strides(places.size());
         for (int64_t n : places) shape.emplace_back(n < 0 ? 1 : sizes[n]);
         int64_t step = 1;
         for (int64_t d : order) strides[d] = step, step *= places[d] < 0 ? 1 : sizes[places[d]];
         const DispatchKeySet backend(on_host ? DispatchKey::CPU : DispatchKey::CUDA);
-        return at::_ops::empty_strided::redispatch(backend, shape, strides, (at::ScalarType)dtype,
-                                                   at::kStrided, device, std::nullopt);
+        const caffe2::TypeMeta type = c10::scalarTypeToTypeMeta((at::ScalarType)dtype);
+        c10::Storage memory = recycler.take(step * type.itemsize());
+        if (others_running || others_ran || !is_open()) recycler.drop(), memory = {};
+        if (memory) {
+            auto made = at::detail::make_tensor<c10::TensorImpl>(std::move(memory), backend, type);
+            made.unsafeGetTensorImpl()->set_sizes_and_strides(shape, strides);
+            return made;
+        }
+        at::Tensor made = at::_ops::empty_strided::redispatch(
+            backend, c10::fromIntArrayRefUnchecked(shape), c10::fromIntArrayRefUnchecked(strides),
+            (at::ScalarType)dtype, at::kStrided, device, std::nullopt);
+        recycler.add(made.storage());
+        return made;
     }
 
     void submit(const Operation& operation, const Plan& plan, Described& found,
@@ -359,6 +411,7 @@ class Interceptor {
     void settle() {
         if (is_open() || read(BUSY) || (on_host && read(DONE) != read(HEAD))) python.attr("settle")();
         release();
+        recycler.drop();
     }
 
     void release() {

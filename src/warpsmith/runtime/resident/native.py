@@ -101,11 +101,11 @@ def interceptor(worker: Worker) -> Callable[[], contextlib.AbstractContextManage
 
     @contextlib.contextmanager
     def intercepting() -> Iterator[None]:
-        made.open()
+        quiet = made.open()
         try:
             with torch._C._IncludeDispatchKeyGuard(KEY):
                 yield
         finally:
-            made.close()
+            made.close(quiet)
 
     return intercepting
