@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import warpsmith
 from warpsmith.planner import search
+from warpsmith.planner.example import Example
 
 GPU = pytest.mark.gpu
 LOG = []
@@ -77,9 +78,9 @@ def test_training(graph_device, images, compiler, launch):
     assert graphs.replayed == before + len(xs)
 
 
-@pytest.mark.parametrize(("busy", "tried"), [(0.2, True), (None, True), (0.99, False)])
-def test_graphs_are_tried_where_the_gpu_waits(graph_device, monkeypatch, busy, tried):
-    monkeypatch.setattr(search, "busy_share", lambda *_: busy)
+@pytest.mark.parametrize(("share", "tried"), [(0.9, True), (0.1, False)])
+def test_graphs_are_tried_where_the_gpu_waits(graph_device, monkeypatch, share, tried):
+    monkeypatch.setattr(Example, "host_share", lambda *_: share)
     monkeypatch.setattr(search.plans, "select", lambda *_: ["eager", "warpsmith"])
     report = warpsmith.optimize(
         lambda x: (x @ x).sin(), (torch.randn(8, 8).to(graph_device),)
@@ -88,7 +89,7 @@ def test_graphs_are_tried_where_the_gpu_waits(graph_device, monkeypatch, busy, t
     expected = {"eager": "ok", "warpsmith": "ok"}
     for name in list(expected) if tried else ():
         expected |= {f"{name}+graph": "ok", f"{name}+streams": "skipped"}
-    assert statuses == expected and report.plan("eager").busy == busy
+    assert statuses == expected and report.plan("eager").host_share == share
     assert "one chain" in str(report) if tried else "keeps the GPU busy" in str(report)
 
 

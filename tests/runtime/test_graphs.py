@@ -77,9 +77,9 @@ def test_shapes_that_keep_changing_cost_few_captures(graphed):
 
 def test_graphs_stay_under_the_bound(graphed, monkeypatch):
     fast, owner = graphed(lambda x: [x.exp()])
-    for _ in range(2):
-        fast(torch.randn(100))
-    bound = 3.5 * owner.replays[0].bytes
+    for size in (99, 99, 100, 100):  # a process's first capture also sets up its generator
+        fast(torch.randn(size))
+    bound = 3.5 * owner.replays[1].bytes
     monkeypatch.setattr(capture, "most_bytes", lambda device: bound)
     for size in [101, 101, 102, 102, 100, 103, 103]:
         assert_close(fast(x := torch.randn(size))[0], x.exp())

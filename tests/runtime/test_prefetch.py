@@ -19,7 +19,8 @@ def ahead(device):
     if device == "cuda":
         return warpsmith.prefetch
     copier = types.SimpleNamespace(
-        send=lambda b: trees.replaced(b, torch.clone), hand_over=lambda b: b
+        start=lambda batch, thread: thread.submit(trees.cloned, batch).result,
+        hand_over=lambda batch: batch,
     )
     return lambda batches: prefetch._ahead(iter(batches), copier)
 
@@ -34,8 +35,9 @@ def test_batches_keep_their_form(device):
     assert list(warpsmith.prefetch([], device)) == []
 
 
-def test_a_source_may_refill_its_buffer_while_the_consumer_lags(ahead, device):
-    buffer, sums = torch.empty(2**20, pin_memory=device == "cuda"), []
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_source_may_refill_its_buffer_while_the_consumer_lags(ahead, device, pinned):
+    buffer, sums = torch.empty(2**20, pin_memory=pinned and device == "cuda"), []
     for batch in ahead(buffer.fill_(n) for n in range(30)):
         if device == "cuda":
             torch.cuda._sleep(3_000_000)

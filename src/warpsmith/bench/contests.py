@@ -11,7 +11,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from warpsmith import api
 from warpsmith.bench.peers import Function, captured, replayed
-from warpsmith.planner.plans import GRAPH, STREAMS
+from warpsmith.planner import module
+from warpsmith.planner.plans import EAGER, GRAPH, STREAMS
 from warpsmith.programs import examples, loops
 from warpsmith.programs.request import Request
 from warpsmith.programs.workloads import WORKLOADS, small_op_chain
@@ -67,11 +68,18 @@ def _replay(request: Request, fuse: bool) -> Contest:
 def _inception(request: Request) -> Contest:
     loaded = examples.load("inception_b1", request)
 
-    def plan(launch: str) -> Function:
-        name = "warpsmith+inductor" + launch if request.is_gpu else "eager"
+    @functools.cache
+    def ours() -> module.Optimized:
+        name = "warpsmith+inductor" + STREAMS if request.is_gpu else EAGER
         return api.optimize(loaded.model, loaded.inputs, plans=[name])
 
-    return Contest(loaded.model, loaded.inputs, lambda: plan(STREAMS), lambda: plan(GRAPH))
+    def one_stream() -> Function:
+        """The very same kernels."""
+        runner = ours()._warpsmith
+        plan = runner.plan.sibling(runner.plan.name.replace(STREAMS, GRAPH))
+        return module.wrap(runner.model, plan, runner.report)
+
+    return Contest(loaded.model, loaded.inputs, ours, one_stream)
 
 
 def _loop(step: Function, until: Function, state: Any, limit: int) -> Contest:

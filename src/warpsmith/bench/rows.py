@@ -24,7 +24,7 @@ from warpsmith.measure import chance, gradients, memory, state, trees, turns
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.measure.verify import Verdict, Verifier
 from warpsmith.planner import search
-from warpsmith.planner.split import busy_share
+from warpsmith.planner.split import split_time
 from warpsmith.programs import examples, loader
 from warpsmith.programs.models import MODELS
 from warpsmith.programs.request import Request, one_line
@@ -303,10 +303,13 @@ class Match:
     def _note_busy(self, names: list[str]) -> None:
         """The resident kernel counts as working only while it has a task."""
         contest, device = self.problem.contest, self.problem.device
-        if contest and contest.working:
-            for name in names:
-                busy = busy_share(self.problem.bind(self.functions[name]), device)
-                self.entries[name].busy = busy and busy * (contest.working() if name == OURS else 1)
+        if not contest or not contest.working:
+            return
+        for name in names:
+            entry = self.entries[name]
+            if entry.ms and (split := split_time(self.problem.bind(self.functions[name]), device)):
+                share = (split.warpsmith_ms + split.inductor_ms + split.vendor_ms) / entry.ms
+                entry.busy = min(share, 1.0) * (contest.working() if name == OURS else 1.0)
 
     def _check(self) -> None:
         """warpsmith's kernels on fresh draws at several scales; all else on the example."""

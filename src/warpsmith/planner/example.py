@@ -2,6 +2,7 @@
 
 import functools
 import math
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -91,6 +92,17 @@ class Example:
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
         return time.perf_counter() - start
+
+    def host_share(self, function: Callable[..., Any]) -> float:
+        """The time in which the host issues a call, over the time until the device has run it."""
+        call, shares = self.repeatable(function), []
+        self.seconds(call)
+        for _ in range(3):
+            start = time.perf_counter()
+            call()
+            issued = time.perf_counter() - start
+            shares.append(issued / (issued + self.seconds(lambda: None)))
+        return statistics.median(shares)
 
     def _run_eager(self) -> None:
         inputs = trees.cloned(self.inputs)

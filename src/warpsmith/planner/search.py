@@ -18,7 +18,7 @@ from warpsmith.planner import capturing, module, plans
 from warpsmith.planner.checks import Checks, RegionCall, recorded_regions
 from warpsmith.planner.example import Example, name_of, summary
 from warpsmith.planner.plans import EAGER, Plan
-from warpsmith.planner.split import busy_share, split_time
+from warpsmith.planner.split import split_time
 from warpsmith.report.optimize import OptimizeReport, PlanRecord, Status
 
 _MOST_TUNING_SECONDS = 10.0  # for one kernel
@@ -26,7 +26,8 @@ _KERNELS_TO_TUNE = 20  # what is left of the budget is shared as if among so man
 _TIMING_SECONDS = 0.3  # for one plan, unless its calls are slow
 _SETTLING_COMPILES = 3
 _SETTLING_CALLS = 3  # one to warm up, one to capture, and one where a first call sets things up
-_BUSY = 0.97  # if the GPU works for this share of a call, launches cost it nothing
+# Below this share of a call, the host stays far ahead, and kernels are too long for gaps to count.
+_LEAST_HOST_SHARE = 0.4
 
 
 class NoPlanError(VerificationError):
@@ -173,8 +174,8 @@ class _Search:
         if self.example.device.type != capturing.DEVICE_TYPE:
             return
         with contextlib.suppress(RuntimeError), state.preserved(self.example.program):
-            record.busy = busy_share(self.example.repeatable(candidate.view), self.example.device)
-        if record.busy is not None and record.busy >= _BUSY:
+            record.host_share = self.example.host_share(candidate.view)  # timing reports a failure
+        if (record.host_share or 0.0) < _LEAST_HOST_SHARE:
             self._note("No CUDA graph is tried for a plan that keeps the GPU busy as it is.")
             return
         # Eager's kernels are the least likely to win, so their graphs come last.
@@ -310,6 +311,8 @@ class _Search:
         return timed
 
     def _profile(self, best: _Candidate) -> None:
+        if any(each.streams > 1 for each in best.record.captures):
+            return  # once the profiler has run, such graphs stay a tenth slower
         try:
             with state.preserved(self.example.program):
                 call = self.example.repeatable(best.view)

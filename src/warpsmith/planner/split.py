@@ -8,7 +8,6 @@ import torch
 from torch.autograd import DeviceType, profiler, profiler_legacy
 from torch.profiler import ProfilerActivity
 
-from warpsmith.measure.timing import time_interleaved
 from warpsmith.report.optimize import TimeSplit
 
 _REGION = "warpsmith::"
@@ -40,14 +39,6 @@ def split_time(call: Callable[[], object], device: torch.device) -> TimeSplit | 
             events: Any = host.function_events
             _add_host_events(split, (event for event in events if event.cpu_parent is None))
     return split if split.warpsmith_ms + split.inductor_ms + split.vendor_ms > 0 else None
-
-
-def busy_share(call: Callable[[], object], device: torch.device) -> float | None:
-    """The time of a call's kernels over the time of the call. None if the profiler sees none."""
-    timing = time_interleaved({"": call}, device, seconds=0.1, rounds=3, memory=False)[""]
-    if timing.out_of_memory or (split := split_time(call, device)) is None:
-        return None
-    return min((split.warpsmith_ms + split.inductor_ms + split.vendor_ms) / timing.ms, 1.0)
 
 
 def _add_kernels(split: TimeSplit, events: Iterable[Any]) -> None:

@@ -82,7 +82,7 @@ class PlanRecord:
     direct: bool = False  # whether calls like the example skip Dynamo
     regions: list[RegionRecord] = field(default_factory=list)
     left: list[LeftRecord] = field(default_factory=list)
-    busy: float | None = None  # the share of a call for which the GPU works
+    host_share: float | None = None  # the time to issue a call, over its whole time
     captures: list[CaptureRecord] = field(default_factory=list)
     uncaptured: list[str] = field(default_factory=list)  # why parts run without a CUDA graph
 

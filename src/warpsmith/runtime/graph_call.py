@@ -50,7 +50,7 @@ class Replay:
                 break
             rooms = {n: room for n, room in rooms.items() if n not in pinned}
         self.resting = [n for n in here if n not in rooms]
-        self.addresses = [args[n].data_ptr() for n in self.resting]
+        self._places: list[Any] = [x.data_ptr() if n in here else None for n, x in enumerate(args)]
         self.steps = sum(bool(step.storages) for steps in rehearsal.steps for step in steps)
         self._counted, self._seeds = rehearsal.counted, rehearsal.seeds
         self.bytes = sum(x.untyped_storage().nbytes() for x in (*rooms.values(), *self._seeds))
@@ -119,10 +119,13 @@ class Replay:
         return self._claim() is not None
 
     def fits(self, args: Sequence[Any]) -> bool:
-        if [*map(torch.Tensor.data_ptr, map(args.__getitem__, self.resting))] != self.addresses:
+        if not torch._C._tensors_data_ptrs_at_indices_equal([*args], self._places, self.resting):
             return False
         copied = (trees.storage_key(args[n]) for n, *_ in self._rooms)
         return not self._written or self._written.isdisjoint(copied)
+
+    def moved(self, args: Sequence[Any]) -> list[int]:
+        return [n for n in self.resting if args[n].data_ptr() != self._places[n]]
 
     def __call__(self, args: Sequence[Any]) -> Sequence[Any]:
         """The caller holds `lock`, and has seen that it `fits` and is not `busy`."""
@@ -134,8 +137,11 @@ class Replay:
         return self._results.with_repeats(results)
 
     def _copy_in(self, args: Sequence[Any]) -> None:
-        for n, room, expanded in self._rooms:
-            room.copy_(_thinned(args[n]) if expanded else args[n])
+        given = [_thinned(args[n]) if expanded else args[n] for n, _, expanded in self._rooms]
+        if len(given) > 1:  # one kernel, if their dtypes and layouts allow
+            torch._foreach_copy_([room for _, room, _ in self._rooms], given)
+        elif given:
+            self._rooms[0][1].copy_(given[0])
 
     def _forward(self, args: Sequence[Any]) -> list[Any]:
         self._copy_in(args)

@@ -175,8 +175,7 @@ class Graphed:
 
     def _drop_moved(self, shape: _Shape, args: Sequence[Any]) -> None:
         stale = [replay for replay in shape.replays if not replay.fits(args)]
-        places = {pair for replay in stale for pair in zip(replay.resting, replay.addresses)}
-        self._moves.update({n for n, address in places if args[n].data_ptr() != address})
+        self._moves.update({n for replay in stale for n in replay.moved(args)})
         shape.replays = [replay for replay in shape.replays if replay not in stale]
 
 

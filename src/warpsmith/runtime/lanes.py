@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from warpsmith.runtime.steps import Step, dependencies
 
-MOST_LANES = 6
+MOST_LANES = 4  # Inception, with up to six branches, is slower on more
 CROSSING = 1e-6  # seconds that a step loses by waiting for another lane
 
 Clock = tuple[int, ...]  # for each lane, its last step that is known to have finished

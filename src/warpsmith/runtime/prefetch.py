@@ -1,7 +1,8 @@
 """Copies the next batch to the GPU while the current one is being worked on."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
@@ -23,22 +24,34 @@ def prefetch(batches: Iterable[Any], device: torch.device | str | None) -> Itera
         return (trees.replaced(batch, lambda tensor: tensor.to(device)) for batch in batches)
     if (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"there is no {device}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return _ahead(iter(batches), _Copier(device))
+    return _ahead(
+        iter(batches),
+        _copier(torch.cuda.current_device() if device.index is None else device.index),
+    )
 
 
 class _Copier:
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
+    def __init__(self, index: int) -> None:
+        self.stream = torch.cuda.Stream(index)
 
-    def send(self, batch: Any) -> Any:
-        """On a thread of its own, since pinning takes the host as long as the copy takes the bus.
+    def start(self, batch: Any, thread: futures.Executor) -> Callable[[], Any]:
+        """Begin to copy. The result waits until the copy is complete, and returns the batch."""
+        tensors = filter(self._takes, trees.tensors(batch, "").values())
+        if not all(tensor.is_pinned() for tensor in tensors):
+            # Pinning takes the host as long as the copy takes the bus.
+            return thread.submit(lambda: self._send(batch)()).result
+        return self._send(batch)
 
-        It returns once the copy is complete, so no stream has to wait for it.
-        """
+    def _send(self, batch: Any) -> Callable[[], Any]:
         with torch.cuda.stream(self.stream):
             sent = trees.replaced(batch, self._copy)
-        self.stream.synchronize()
-        return sent
+        done = self.stream.record_event()
+
+        def wait() -> Any:
+            done.synchronize()
+            return sent
+
+        return wait
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._takes(tensor):
@@ -61,15 +74,19 @@ class _Copier:
         return trees.replaced(batch, arrive)
 
 
+# One stream for each GPU, since PyTorch caches memory by stream.
+_copier = functools.cache(_Copier)
+
+
 def _ahead(batches: Iterator[Any], copier: Any) -> Iterator[Any]:
     """The source is read on the caller's thread, and only once its last batch has been copied,
     since it may fill the same buffer again."""
     with futures.ThreadPoolExecutor(1, "warpsmith-prefetch") as thread:
-        sending = [thread.submit(copier.send, batch) for batch in itertools.islice(batches, 1)]
+        sending = [copier.start(batch, thread) for batch in itertools.islice(batches, 1)]
         while sending:
-            ready = sending.pop().result()
+            ready = sending.pop()()
             try:
-                sending = [thread.submit(copier.send, b) for b in itertools.islice(batches, 1)]
+                sending = [copier.start(batch, thread) for batch in itertools.islice(batches, 1)]
             except Exception:
                 yield copier.hand_over(ready)  # it came before the error
                 raise
