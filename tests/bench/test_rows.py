@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from warpsmith.bench import peers, rows, tables
+from warpsmith.bench.contests import CONTESTS
 from warpsmith.bench.records import Settings
 from warpsmith.bench.suite import GROUPS
 from warpsmith.compiler.backend import Backend
@@ -94,3 +95,10 @@ def test_a_model_in_training_is_one_graph_that_returns_its_loss(name):
     report = match.functions["warpsmith"].report
     assert report.training and report.plan("warpsmith").graphs == 1
     assert match.problem.bind(match.problem.model)()[0].any()
+
+
+@pytest.mark.parametrize("name", ["prefetch", "loop_markov", "segments_max", "replay_tasks"])
+def test_a_row_of_the_runtime_is_checked_and_timed_beside_its_peers(name):
+    row = rows.Match(name, Settings("cpu", (), (), small=True, seconds=0.01), print).measure()
+    assert [entry.name for entry in row.entries[1:]] == list(CONTESTS[name][1])
+    assert all(entry.ms and (entry.verified or entry.name == "eager") for entry in row.entries)

@@ -38,7 +38,7 @@ _FROM_PYTORCH = "warpsmith from PyTorch"
 # Workloads that have a gradient, under the names of their rows in training.
 TRAINED = {name + TRAIN: name for name in WORKLOADS if name != "nearest_centroid"}
 # They go through `optimize`, as whole models do, and their peers include CUDA graphs.
-LAUNCH_BOUND = ("small_op_chain", "lstm_steps", "bert_b1_s128", "resnet18_b1", "shallow_net_train")
+LAUNCH_BOUND = ("small_op_chain", "lstm_steps", "shallow_net_train", "bert_b1_s128", "resnet18_b1")
 _NO_ROOM = re.compile("out of memory|does not fit in memory")
 _MODEL_BUDGET = 3600.0  # so that no plan is skipped
 

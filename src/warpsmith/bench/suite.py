@@ -41,10 +41,10 @@ GROUPS = {
     ),
     "depthwise": (
         "depthwise_long", "depthwise_long_train", "depthwise_causal", "depthwise_causal_train",
-        "depthwise_2d", "depthwise_2d_train", "shallow_net", "shallow_net_train",
+        "depthwise_2d", "depthwise_2d_train", "shallow_net",
     ),
     "train_models": ("gemma2_4l_b2_s4096_train", "gpt2_b16_s1024_train", "convnext_t_b128_train"),
-    "launches": ("small_op_chain", "lstm_steps", "bert_b1_s128", "resnet18_b1"),
+    "launches": rows.LAUNCH_BOUND,
     "runtime": tuple(CONTESTS),
 }  # fmt: skip
 CPU_ROWS = ("causal_f32", examples.MATH)
