@@ -145,3 +145,9 @@ def test_traces_of_different_jobs_are_not_compared(tmp_path):
     report = report_of(tmp_path, one[1], other[0])
     assert [it.wait_us for it in report.ranks] == [None, None]
     assert "10 collectives do not line up" in report.notes[0]
+
+
+def test_rows_without_ceilings_leave_the_findings_alone(tmp_path):
+    report = report_of(tmp_path, repeated("kernels"))
+    report.operations = [OperationRecord("aten::mm", time_us=5)]
+    assert findings.rank(report) == report.findings

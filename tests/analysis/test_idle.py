@@ -223,3 +223,14 @@ def test_the_timeline_is_bounded_and_keeps_the_busy_time(tmp_path):
     assert sum(bar.duration_us for bar in stream.bars) == 2999 * 2 + 5000
     assert {bar.category for bar in idle.bars} == {"launches"}
     assert all(bar.start_us + bar.duration_us <= picture.duration_us for bar in stream.bars)
+
+
+def test_custom_and_compiled_operators_are_work_on_a_cpu(tmp_path):
+    run = Run()
+    with run.range("autograd::engine::evaluate_function: MmBackward0", "cpu_op"):
+        for name in ("aten::mm", "mine::solve", "Torch-Compiled Region: 0/0"):
+            run.spend(1000, name, "cpu_op")
+        run.spend(400)
+    rank = report_of(tmp_path, run).ranks[0]
+    found = {it.cause: it.time_us for it in rank.loads + rank.stalls}
+    assert found == {"compute": 1000, "kernels": 2000, "host": 400}

@@ -83,3 +83,18 @@ def test_bad_input_exits_with_2(tmp_path, monkeypatch, arguments, message):
     result = call(*arguments.split())
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr
+
+
+def test_a_program_is_run_and_what_it_prints_stays_out_of_the_json(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        print('running')\n"
+        "        return x @ x\n"
+        "def get_inputs():\n"
+        "    return [torch.randn(64, 64)]\n"
+    )
+    data = json.loads(call(tmp_path / "net.py", "--json", "--device", "cpu").stdout)
+    assert data["findings"] and len(data["ranks"]) == 1
+    assert [row["flops"] for row in data["operations"] if "mm" in row["name"]] == [2 * 64**3]

@@ -22,6 +22,8 @@ ALLOCATION = re.compile(r"^(cu|cuda|hip)\w*(Malloc|Alloc|MemCreate|MemMap)").mat
 COMPILATION = re.compile(r"dynamo_timed|Module ?Load|Library ?Load|Lazy Function|autotun").search
 PROFILER = re.compile(r"Activity Buffer Request|Buffer Flush|Instrumentation").search
 ATEN = re.compile(r"^aten::").match
+# Of all operator events, those that are work themselves, rather than wrappers or old annotations.
+WORK = re.compile(r"^(?!autograd::|torch::autograd|_?c10d)\w+::|cpp_fused|Compiled Region").search
 STEP = re.compile(r"^ProfilerStep#").match
 
 _DATA_WORDS = re.compile(
@@ -55,9 +57,25 @@ _KERNELS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
 )
 
 
-def usual_bound(kernel: str) -> Cause:
-    """What bounds most kernels of this kind."""
-    return next((cause for cause, pattern in _KERNELS if pattern.search(kernel)), "kernels")
+_OPERATORS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
+    (
+        "compute",
+        re.compile(r"mm$|::(matmul|linear|einsum)$|conv(\dd|olution|_transpose)|attention"),
+    ),
+    (
+        "memory",
+        re.compile(
+            r"::(add|sub|mul|div|neg|relu|clamp|where|masked_fill|fill|zero|cat|stack|to|clone|"
+            r"contiguous|sum|mean|a?max|a?min)_?$|copy|norm$|softmax|index|gather|embedding"
+        ),
+    ),
+)
+
+
+def usual_bound(name: str) -> Cause:
+    """What bounds most kernels, or operators on a CPU, of this kind."""
+    kinds = _OPERATORS if ATEN(name) else _KERNELS
+    return next((cause for cause, pattern in kinds if pattern.search(name)), "kernels")
 
 
 def is_data(name: str) -> bool:

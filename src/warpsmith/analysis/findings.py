@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpsmith.analysis import activities, stakes
-from warpsmith.analysis.summary import SHORT_KERNEL_US
+from warpsmith.analysis.summary import SHORT_KERNEL_US, SHORT_OPERATOR_US
 from warpsmith.report.profile import Cause, Finding, OperationRecord, ProfileReport, Share
 from warpsmith.report.terminal import duration, short
 
@@ -32,13 +32,18 @@ class _Case:
         return "The GPU" if self.on_device else "The program"
 
     @property
+    def unit(self) -> str:
+        return "kernel" if self.on_device else "operator"
+
+    @property
     def part(self) -> str:
         each = " a step" if self.report.steps else ""
         return f"{self.share:.0%} of the time ({duration(self.stake.time_us)}{each})"
 
     @property
     def rows(self) -> list[OperationRecord]:
-        rows = (row for row in self.report.operations if stakes.BOUNDS[row.bound] == self.cause)
+        judged = self.report.operations if self.report.ceilings else []
+        rows = (row for row in judged if stakes.BOUNDS[row.bound] == self.cause)
         return sorted(rows, key=lambda row: -row.time_us)
 
 
@@ -81,7 +86,7 @@ def _row(row: OperationRecord) -> str:
 
 
 def _by_names(case: _Case) -> str:
-    return f"The longest: {_listed(case.stake.top)}. Judged by names; no work was counted."
+    return f"The longest: {_listed(case.stake.top)}. This is judged by their names."
 
 
 def _distance(rows: list[OperationRecord]) -> float | None:
@@ -95,7 +100,7 @@ def _memory(case: _Case) -> _Words:
         "between them is never stored. A narrower dtype helps too."
     )
     if not (rows := case.rows):
-        summary = f"Kernels of kinds that memory bandwidth usually bounds take {case.part}."
+        summary = f"{case.unit.title()}s that memory bandwidth usually bounds take {case.part}."
         return _Words(summary, _by_names(case), remedy, "optimize")
     first, ceilings = rows[0], case.report.ceilings
     evidence = _row(first)
@@ -137,7 +142,7 @@ def _kernels(case: _Case) -> _Words:
     if case.report.operations and case.report.ceilings:
         summary = f"Operations whose work could not be counted take {case.part}."
         return _Words(summary, evidence, "Compare their times with what their shapes need.")
-    what = "Kernels of no known kind" if case.on_device else "No device was recorded. CPU operators"
+    what = f"{case.unit.title()}s of no known kind"
     remedy = "`warpsmith profile PROGRAM` counts each operation's work and tells what bounds it."
     return _Words(f"{what} take {case.part}.", evidence, remedy)
 
@@ -147,7 +152,8 @@ def _launches(case: _Case) -> _Words:
     if stake.idle_us:
         parts.append(f"{duration(stake.idle_us)} in {_many(stake.gaps, 'short gap')}")
     if stake.busy_us:
-        what = f"{_many(stake.events, 'kernel')} under {SHORT_KERNEL_US:.0f} us"
+        limit = SHORT_KERNEL_US if case.on_device else SHORT_OPERATOR_US
+        what = f"{_many(stake.events, case.unit)} under {limit:.0f} us"
         if case.rows:
             what = f"{_many(stake.events, 'call')} with too little work to reach a ceiling"
         parts.append(f"{duration(stake.busy_us)} in {what}")

@@ -126,8 +126,8 @@ def of_host(trace: Trace) -> Idle:
 def working_operators(trace: Trace) -> np.ndarray:
     """A mask of the outermost operators, but for those that load data or communicate."""
     mask = trace.of(Kind.OPERATOR) & ~trace.named(activities.is_data) & ~_host_collectives(trace)
-    if (aten := mask & trace.named(activities.ATEN)).any():
-        mask = aten  # the others are autograd's wrappers or, in old traces, annotations
+    if (work := mask & trace.named(activities.WORK)).any():
+        mask = work
     outermost = np.zeros(len(trace), bool)
     outermost[Nest(trace, mask).outermost()] = True
     loading = Nest(trace, activities.loading(trace, outermost))

@@ -8,6 +8,7 @@ from warpsmith.analysis.trace.events import DEVICE, HOST, Kind, Trace
 from warpsmith.report.profile import Cause, Load, RankRecord
 
 SHORT_KERNEL_US = 5.0  # about what it costs to start and end one
+SHORT_OPERATOR_US = 20.0  # on a CPU, where the dispatcher and the profiler take most of that
 _MOST_NAMES = 20
 
 
@@ -23,7 +24,7 @@ def summarise(trace: Trace, rank: int, with_timeline: bool = True) -> RankRecord
     else:
         operators = np.flatnonzero(idle.working_operators(trace))
         record.top = shares(trace, operators, most=_MOST_NAMES)
-        record.loads = _load(trace, "kernels", operators, Spans.of(trace, operators).total)
+        record.loads = _by_usual_bound(trace, operators, Spans.of(trace, operators).total)
         gaps = idle.of_host(trace)
     record.stalls = gaps.stalls
     if with_timeline:
@@ -63,8 +64,9 @@ def _by_usual_bound(trace: Trace, rows: np.ndarray, total: float) -> list[Load]:
     for name in np.unique(trace.name[rows]):
         causes[name] = idle.CAUSES.index(activities.usual_bound(trace.names[name]))
     causes, durations = causes[trace.name[rows]], trace.end[rows] - trace.start[rows]
-    causes[trace.kind[rows] != Kind.KERNEL] = idle.CAUSES.index("memory")
-    causes[durations < SHORT_KERNEL_US] = idle.CAUSES.index("launches")
+    causes[trace.of(Kind.COPY, Kind.MEMSET)[rows]] = idle.CAUSES.index("memory")
+    short = np.where(trace.kind[rows] == Kind.OPERATOR, SHORT_OPERATOR_US, SHORT_KERNEL_US)
+    causes[durations < short] = idle.CAUSES.index("launches")
     times = np.bincount(causes, durations)
     return [
         load

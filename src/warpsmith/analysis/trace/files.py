@@ -104,15 +104,15 @@ def _read(path: Path, raw: io.BufferedReader, progress: Progress | None, keep_ar
             raise NotATrace(f"it is {what}")
     if head[257:262] == b"ustar":
         raise NotATrace("it is a tar archive: unpack it first")
-    text = io.TextIOWrapper(data, json.detect_encoding(head), errors="replace", newline="")
-    stream, columns = Stream(text), Columns(keep_args)
-    size, shown = path.stat().st_size, time.monotonic()
-    for batch in stream.batches():
-        columns.add(batch)
-        if progress and time.monotonic() - shown >= _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            part = f"{raw.tell() / size:.0%}, " if size and raw.seekable() else ""
-            progress(f"reading {path.name}: {part}{len(columns):,} events")
+    columns, size, shown = Columns(keep_args), path.stat().st_size, time.monotonic()
+    with io.TextIOWrapper(data, json.detect_encoding(head), errors="replace", newline="") as text:
+        stream = Stream(text)
+        for batch in stream.batches():
+            columns.add(batch)
+            if progress and time.monotonic() - shown >= _PROGRESS_SECONDS:
+                shown = time.monotonic()
+                part = f"{raw.tell() / size:.0%}, " if size and raw.seekable() else ""
+                progress(f"reading {path.name}: {part}{len(columns):,} events")
     return columns.finish(str(path), stream.metadata)
 
 
