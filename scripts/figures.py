@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "src"))
 
 from warpsmith.base.errors import InputError  # noqa: E402
-from warpsmith.bench import plot, tables  # noqa: E402
+from warpsmith.bench import counter_records, plot, tables  # noqa: E402
 from warpsmith.bench.ladders import tables as ladder_tables  # noqa: E402
 from warpsmith.bench.ladders.records import Study  # noqa: E402
 from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
@@ -185,6 +185,9 @@ def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
         origins = {ladder.name: (Row(ladder.name), run) for ladder, run in climbed}
         body = ladder_tables.markdown(Study.of(ladder for ladder, _ in climbed))
         found["ladders"] = f"{caption(list(origins.values()))}\n\n{body}"
+    for run in [run for run in runs if run.report.counters][-1:]:
+        body = counter_records.markdown(run.report.counters)
+        found["counters"] = f"{caption([(Row('counters'), run)])}\n\n{body}"
     for run in [run for run in runs if run.report.serving and run.report.serving.points][-1:]:
         shown = f"![Time to first token against cores]({CURVE})"
         body = serving_tables.markdown(run.report.serving)

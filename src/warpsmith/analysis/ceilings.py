@@ -92,7 +92,7 @@ def _arithmetic(unit: str, device: torch.device) -> float:
             if best and memory.is_out_of_memory(error):
                 break
             raise
-        with _precision(device, "tf32" if unit == "tf32" else "ieee"):
+        with _precision(unit):
             call = functools.partial(torch.mm, a, b.T, out=out)
             ms = best_ms(call, device, queued=_is_gpu(device))
         side, best = 2 * side, max(best, 2e3 * side**3 / ms)
@@ -106,29 +106,17 @@ def _launch(device: torch.device, queued: bool = False) -> float:
 
 
 @contextlib.contextmanager
-def _precision(device: torch.device, precision: str) -> Iterator[None]:
-    backend = "cuda" if _is_gpu(device) else "mkldnn"
-    before = torch._C._get_fp32_precision_getter(backend, "matmul")
-    if (before if before != "none" else "ieee") == precision:
-        yield
-        return
-    # The older flag is the one that cuBLAS checks the newer against.
-    legacy = _is_gpu(device) and _older_flag()
-
-    def choose(older: bool, newer: str) -> None:
-        if _is_gpu(device):
-            torch.backends.cuda.matmul.allow_tf32 = older
-        torch._C._set_fp32_precision_setter(backend, "matmul", newer)
-
-    choose(precision == "tf32", precision)
+def _precision(unit: str) -> Iterator[None]:
+    """PyTorch has an older setting and newer ones, and a product fails where they disagree."""
+    backends = ("cuda", "mkldnn")
+    newer = [torch._C._get_fp32_precision_getter(backend, "matmul") for backend in backends]
+    older = "highest"
+    with contextlib.suppress(RuntimeError):  # raised if the user set only the newer ones
+        older = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high" if unit == "tf32" else "highest")
     try:
         yield
     finally:
-        choose(legacy, before)
-
-
-def _older_flag() -> bool:
-    try:
-        return bool(torch.backends.cuda.matmul.allow_tf32)
-    except RuntimeError:  # the user set only the newer one
-        return False
+        torch.set_float32_matmul_precision(older)
+        for backend, precision in zip(backends, newer):
+            torch._C._set_fp32_precision_setter(backend, "matmul", precision)

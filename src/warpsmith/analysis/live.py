@@ -160,6 +160,7 @@ def _traced(report: ProfileReport, step: Step, file: Path, kernels: bool) -> Tra
         try:
             if kernels:
                 _seconds(step, 1)  # the first launches under CUPTI are slow
+                time.sleep(_MARGIN_SECONDS)
         finally:
             profiler.start_trace()
             stack.callback(profiler.stop_trace)

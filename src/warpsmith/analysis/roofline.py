@@ -94,8 +94,8 @@ def remarks(rows: Sequence[OperationRecord]) -> list[str]:
         names = ", ".join(list(dict.fromkeys(f"{row.name:.60}" for row in missing))[:3])
         if share >= 0.02:
             notes.append(
-                f"The arithmetic of {share:.0%} of the operations' time could not be counted "
-                f"({names}), so its bound is unknown unless the bytes alone explain it."
+                f"For {share:.0%} of the operations' time, the arithmetic could not be counted "
+                f"({names}). Such rows have a bound only where their bytes explain their time."
             )
     if any(row.name.startswith(INDUCTOR_KERNEL) and row.bytes for row in rows):
         notes.append("The bytes of Inductor's kernels are estimates: each buffer once, whole.")

@@ -161,22 +161,24 @@ _TESTS = "eq ne lt le gt ge isnan logical_and logical_or logical_not logical_xor
 _BINARY = """
     add sub rsub mul div pow remainder fmod floor_divide maximum minimum atan2 hypot xlogy copysign
     bitwise_and bitwise_or bitwise_xor logaddexp eq ne lt le gt ge logical_and logical_or
+    logical_xor clamp_min clamp_max
 """
+_TERNARY = "clamp where masked_fill lerp addcmul addcdiv"
 _TO_FLOAT = "div exp log sqrt rsqrt reciprocal sin cos tanh sigmoid"
 
 
 @_rules(f"""
     {_TESTS} {_BINARY} {_TO_FLOAT} abs neg sign sgn exp2 expm1 log2 log10 log1p tan asin acos atan
     sinh cosh erf erfc erfinv floor ceil round trunc frac relu gelu silu mish elu softplus hardtanh
-    hardswish hardsigmoid leaky_relu threshold clamp clamp_min clamp_max where masked_fill lerp
-    addcmul addcdiv bitwise_not nan_to_num logit threshold_backward gelu_backward silu_backward
+    hardswish hardsigmoid leaky_relu threshold {_TERNARY}
+    bitwise_not nan_to_num logit threshold_backward gelu_backward silu_backward
     sigmoid_backward tanh_backward elu_backward softplus_backward hardtanh_backward mish_backward
     hardswish_backward hardsigmoid_backward leaky_relu_backward native_dropout_backward
 """)
 def _elementwise(call: Call) -> Work:
-    given = tensors(call.args)
-    if call.name in _BINARY.split() and not call.in_place:
-        given = tensors(call.args[:2])  # a third is `out=`
+    binary = call.name in _BINARY.split() or call.name.endswith("_backward")
+    arity = 3 if call.name in _TERNARY.split() else 2 if binary else 1
+    given = tensors(call.args[:arity])  # a later tensor is `out=`
     elements, dtype = _broadcast(given), _promoted(given)
     if call.in_place:
         return Work(elements, read(given) + given[0].bytes, given[0].dtype)
@@ -260,9 +262,9 @@ def _reduce(call: Call) -> Work | None:
 
 
 @_rules("linalg_vector_norm")
-def _norm(call: Call) -> Work:
+def _norm(call: Call) -> Work | None:
     found = _reduce(replace(call, args=[call[0], *call.args[2:]]))
-    return replace(found, flops=2 * call[0].elements) if found else Work(None, call[0].bytes)
+    return found and replace(found, flops=2 * call[0].elements)
 
 
 # Operations an element. Statistics kept for each row are left out of the bytes.
@@ -340,6 +342,18 @@ def _picked_loss(call: Call) -> Work:
 @_rules("nll_loss_backward nll_loss2d_backward")
 def _picked_loss_backward(call: Call) -> Work:
     return Work(call[2].elements, read(call[0], call[2]) + call[1].full_bytes, call[1].dtype)
+
+
+@_rules("mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits")
+def _loss(call: Call) -> Work:
+    x, reduction = call[0], call[4 if "binary" in call.name else 2]
+    made = x.full_bytes if reduction == 0 else x.itemsize
+    return Work(3 * x.elements, read(call.args) + made, x.dtype)
+
+
+@_rules("mse_loss_backward smooth_l1_loss_backward huber_loss_backward")
+def _loss_backward(call: Call) -> Work:
+    return Work(3 * call[1].elements, read(call.args[:3]) + call[1].full_bytes, call[1].dtype)
 
 
 @_rules("mm bmm mv dot addmm baddbmm addmv _addmm_activation _int_mm _scaled_mm")

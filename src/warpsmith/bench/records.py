@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from warpsmith.base.errors import InputError
+from warpsmith.bench.counter_records import Counters
 from warpsmith.bench.ladders.records import Study
 from warpsmith.bench.serving.records import Serving
 from warpsmith.report import record
@@ -199,6 +200,7 @@ class BenchReport:
     seconds: float = 0.0
     ladders: Study | None = None
     serving: Serving | None = None
+    counters: Counters | None = None
 
     @property
     def passed(self) -> bool:
@@ -206,6 +208,8 @@ class BenchReport:
         studied = self.lengths.rows if self.lengths else []
         climbed = self.ladders is None or self.ladders.passed
         served = self.serving is None or not self.serving.failure
+        if self.counters and not self.counters.passed:
+            return False
         return compiled and climbed and served and all(r.passed for r in (*self.rows, *studied))
 
     def to_json(self) -> str:

@@ -14,8 +14,9 @@ import torch
 
 import warpsmith
 from warpsmith.base.errors import InputError
-from warpsmith.bench import jobs, lengths, rows, targets
+from warpsmith.bench import counters, jobs, lengths, rows, targets
 from warpsmith.bench.contests import CONTESTS
+from warpsmith.bench.counter_records import NAME as COUNTERS
 from warpsmith.bench.crew import Crew
 from warpsmith.bench.ladders import study as ladders
 from warpsmith.bench.ladders.records import STUDIES
@@ -59,6 +60,7 @@ class Selection:
     points: Sequence[Point] = ()
     ladders: tuple[str, ...] = ()
     serving: Plan | None = None
+    counters: bool = False
 
 
 def choose(kind: str, names: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
@@ -80,7 +82,8 @@ def select(
     budgets: Sequence[int] = (),
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    known = (*GROUPS, lengths.NAME, *STUDIES, SERVING, *examples.NAMES, *rows.TRAINED, *CONTESTS)
+    studies = (lengths.NAME, *STUDIES, SERVING, COUNTERS)
+    known = (*GROUPS, *studies, *examples.NAMES, *rows.TRAINED, *CONTESTS)
     names = choose("workload", names, known)
     if (model or budgets) and SERVING not in names:
         raise InputError(f"--model and --cores need {SERVING!r} among the names")
@@ -94,12 +97,15 @@ def select(
         names = (*GROUPS, lengths.NAME) if whole else CPU_ROWS
         names += ("ladders",) * (settings.device != "cpu")
     climbs = tuple(dict.fromkeys(each for name in names for each in STUDIES.get(name, ())))
-    names = [name for name in names if name not in (*STUDIES, SERVING)]
+    counted = COUNTERS in names
+    names = [name for name in names if name not in (*STUDIES, SERVING, COUNTERS)]
     single = [each for name in names if name != lengths.NAME for each in GROUPS.get(name, [name])]
     if lengths.NAME not in names:
-        return Selection(tuple(dict.fromkeys(single)), ladders=climbs, serving=served)
+        return Selection(
+            tuple(dict.fromkeys(single)), ladders=climbs, serving=served, counters=counted
+        )
     study, points = lengths.plan(settings, head_sizes, chosen_lengths)
-    return Selection(tuple(dict.fromkeys(single)), study, points, climbs, served)
+    return Selection(tuple(dict.fromkeys(single)), study, points, climbs, served, counted)
 
 
 def run(
@@ -141,6 +147,9 @@ def run(
         if selection.ladders:
             size = workers or _usual_workers(device)
             report.ladders = ladders.run(selection.ladders, settings, say, size, timeout)
+            save()
+        if selection.counters:
+            report.counters = counters.run(device, settings.small, say, timeout)
             save()
         if selection.serving:
             report.serving = Serving(selection.serving)

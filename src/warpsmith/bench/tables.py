@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
+from warpsmith.bench import counter_records
 from warpsmith.bench.ladders import tables as ladders
 from warpsmith.bench.records import BenchReport, Entry, Lengths, MemoryTarget, Row
 from warpsmith.bench.serving import tables as serving
@@ -115,6 +116,8 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
         yield from (text(remark, "yellow") for remark in remarks(report.lengths.rows))
     if report.ladders:
         yield ladders.of_study(report.ladders)
+    if report.counters:
+        yield counter_records.render(report.counters)
     if report.serving:
         yield serving.of_study(report.serving)
     if (figure := report.compile_time) and figure.failure:

@@ -20,7 +20,7 @@ def bench(
         typer.Argument(
             help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
             "models, training, depthwise, train_models, launches and runtime, or the studies "
-            "lengths, ladders and serving. By default, this device's suite."
+            "lengths, ladders, counters and serving. By default, this device's suite."
         ),
     ] = None,
     peers: Annotated[

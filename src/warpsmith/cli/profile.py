@@ -23,6 +23,10 @@ def profile(
         list[str] | None,
         typer.Option(help="Rerun a program on so many cores, as in 2,4,8,16, and recommend one."),
     ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(help="Keep a program's trace and counts in this .json or .json.gz file."),
+    ] = None,
     page: flags.Html = None,
     as_json: flags.Json = False,
     device: flags.Device = None,
@@ -56,12 +60,12 @@ def profile(
                     core_sweep.sweep(programs[0], request, budgets, progress) if budgets else None
                 )
                 loaded = flags.load(programs[0], *inputs, training=training)
-                report = api.profile(loaded.model, loaded.inputs, training=training)
+                report = api.profile(loaded.model, loaded.inputs, training=training, save=save)
                 report.program = loaded.name
                 if swept:
                     core_sweep.attach(swept, report)
             else:
-                if any(inputs) or training or budgets:
+                if any(inputs) or training or budgets or save:
                     raise InputError(
                         "a trace is only read: options that shape a run need a PROGRAM"
                     )

@@ -42,7 +42,7 @@ def _findings(report: ProfileReport) -> _Parts:
 def _operations(report: ProfileReport) -> _Parts:
     if not report.operations:
         return
-    yield text("\nOperations, in one step", "bold")
+    yield text("\nOperations" + ", in one step" * bool(report.steps), "bold")
     headings = ("operation", "where", "calls", "time", "GB/s", "GFLOP/s", "bound", "distance")
     rows = sorted(report.operations, key=lambda row: -row.time_us)[:_MOST_ROWS]
     yield terminal.table(headings, map(_operation, rows), right=(*headings[2:6], "distance"))
