@@ -241,7 +241,7 @@ def test_inductors_kernels_are_counted_or_said_not_to_be(device):
 
 @pytest.mark.gpu
 def test_cuda_events_stand_in_for_tracing():
-    a = torch.randn(2048, 2048, device="cuda")
+    a = torch.randn(4096, 4096, device="cuda")
     report = live.profile(lambda: (a @ a).relu(), tracing=False, steps=2)
     assert [(row.name, row.bound) for row in report.operations] == [
         ("aten::mm", "compute"),
