@@ -15,9 +15,11 @@ class Block(nn.Module):
         super().__init__()
         self.linear, self.norm, self.act = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LeakyReLU(0.1)
         self.scale, self.pads, self.terms = 2.0, (0, 0), [1.0]
+        self.table = {0: 0.5}
 
     def forward(self, x):
         y = self.act(self.norm(self.linear(x))) * self.scale + sum(self.terms)
+        y = y - self.table[0]
         return nn.functional.pad(y, self.pads)[:, :4] ** self.power
 
 
@@ -34,6 +36,7 @@ CHANGES = {
     "a number": lambda m: setattr(m[1], "scale", 3.0),
     "a tuple": lambda m: setattr(m[2], "pads", (1, 0)),
     "a list": lambda m: m[0].terms.append(2.0),
+    "a table": lambda m: m[1].table.update({0: 1.5}),
     "a setting": lambda m: setattr(m[2].act, "negative_slope", 0.5),
     "a class attribute": lambda m: setattr(m[0], "power", 2),
     "the mode": lambda m: m[1].norm.train(),

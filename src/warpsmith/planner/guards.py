@@ -104,6 +104,8 @@ def _without_the_model(root: Any) -> Any:
         if not _is_walked(node):  # an attribute that is read in another way may be a property
             steps = zip(node.get_accessors(), node.get_child_managers(), strict=True)
             kept |= {to.get_source() for step, to in steps if not step.repr().startswith(_LOOKUPS)}
+        if node.get_type_of_guarded_value() is not tuple and _is_attribute(node.get_source()):
+            kept |= {child.get_source() for child in _children(node)}  # its items may change
         below = all(child.get_source() not in kept for child in _children(node))
         (covered if below and _is_covered(node, apart) else kept).add(node.get_source())
     covered -= kept
@@ -126,7 +128,11 @@ def _is_covered(node: Any, apart: bool) -> bool:
     if _CONTAINER.fullmatch(source):
         return guards <= _ON_CONTAINERS
     constant = node.get_type_of_guarded_value() in _CONSTANTS
-    return bool(_ATTRIBUTE.fullmatch(source)) and constant and guards <= _ON_CONSTANTS
+    return _is_attribute(source) and constant and guards <= _ON_CONSTANTS
+
+
+def _is_attribute(source: str) -> bool:
+    return bool(_ATTRIBUTE.fullmatch(source)) and not _CONTAINER.fullmatch(source)
 
 
 def _guards(node: Any) -> set[str]:
