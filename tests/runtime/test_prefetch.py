@@ -27,6 +27,7 @@ def ahead(device):
 
 def test_batches_keep_their_form(device):
     batches = [{"pair": Pair(torch.randn(3, n).t(), "a"), "ids": [torch.arange(n)]} for n in (1, 4)]
+    batches[1]["positions"] = torch.arange(4).expand(2, 4)
     found = list(warpsmith.prefetch(batches, device))
     assert [type(batch["pair"]) for batch in found] == [Pair] * 2 and found[0]["pair"].name == "a"
     got, want = (trees.tensors(each, "") for each in (found, batches))

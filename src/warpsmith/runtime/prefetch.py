@@ -32,7 +32,9 @@ def prefetch(batches: Iterable[Any], device: torch.device | str | None) -> Itera
 
 class _Copier:
     def __init__(self, index: int) -> None:
-        self.stream = torch.cuda.Stream(index)
+        # PyTorch hands out the same few streams of each priority in turn. One that a capture got
+        # too would record our thread's copy in place of running it.
+        self.stream = torch.cuda.Stream(index, priority=-2)
 
     def start(self, batch: Any, thread: futures.Executor) -> Callable[[], Any]:
         """Begin to copy. The result waits until the copy is complete, and returns the batch."""
@@ -56,6 +58,8 @@ class _Copier:
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._takes(tensor):
             return tensor
+        if 0 in tensor.stride():  # pinning keeps the strides, and cannot write to an `expand`
+            tensor = tensor.contiguous()
         return tensor.pin_memory().to(self.stream.device, non_blocking=True)
 
     def _takes(self, tensor: torch.Tensor) -> bool:
