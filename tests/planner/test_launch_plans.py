@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import warpsmith
-from warpsmith.planner import search
+from warpsmith.planner import plans, search
 from warpsmith.planner.example import Example
 
 GPU = pytest.mark.gpu
@@ -132,3 +133,60 @@ def test_work_on_the_cpu_is_named():
 def test_a_cpu_has_no_graphs():
     fast = warpsmith.optimize(torch.sin, (torch.ones(3),), plans=["eager", "warpsmith+graph"])
     assert fast.report.plan("warpsmith+graph").reason == "CUDA graphs need a GPU"
+
+
+def settings():
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")],
+        (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()),
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch._C._are_functorch_transforms_active(),
+    )
+
+
+def in_autocast(x):
+    with torch.autocast(x.device.type, torch.float16):
+        return logged(x @ x)
+
+
+def in_inference_mode(x):
+    with torch.inference_mode():
+        return logged(x @ x)
+
+
+def in_one_backend(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return logged(x @ x)
+
+
+def in_vmap(x):
+    return torch.vmap(lambda row: row * logged(x))(x)
+
+
+def in_jvp(x):
+    return torch.func.jvp(lambda y: y.sin() * logged(x), (x * 2,), (x * 3,))
+
+
+@pytest.mark.parametrize(
+    "function", [in_autocast, in_inference_mode, in_one_backend, in_vmap, in_jvp]
+)
+def test_a_refusal_inside_a_block_leaves_no_setting_behind(graph_device, function):
+    plan, x, before = plans.Plan("eager+graph"), torch.randn(4, 4, device=graph_device), settings()
+    call = plan.caller(0, [function])
+    for _ in range(3):
+        assert_close(call(function, (x,), {}), function(x))
+        assert settings() == before
+    assert ["tests.logged" in reason for reason in plan.captured.reasons] == [True]
+
+
+def test_a_tensor_that_dynamo_keeps_in_its_graph_is_written_once_a_call(graph_device):
+    total = torch.zeros(3, device=graph_device)
+    torch._dynamo.mark_static_address(total, guard=True)
+
+    def count(x):
+        return total.add_(x) * 2
+
+    call = plans.Plan("eager+graph").caller(0, [count])
+    assert [call(count, (torch.ones_like(total),), {})[0].item() for _ in range(4)] == [2, 4, 6, 8]

@@ -56,7 +56,10 @@ def _stays_in_place(node: fx.Node, value: Any) -> bool:
 
 
 def _obstacle(module: fx.GraphModule, device: torch.device) -> str | None:
-    """What the runtime's own trace would miss: Inductor runs CPU work without the dispatcher."""
+    """What the runtime's own trace would miss: Inductor runs CPU work without the dispatcher, and
+    a tensor that is no argument may be written, moved or given a gradient unseen."""
+    for name, _ in (*module.named_parameters(), *module.named_buffers()):
+        return f"Dynamo holds {name} as a constant, as after mark_static_address(guard=True)"
     if importlib.import_module("torch._inductor.config").cpp_wrapper:
         return "Inductor's C++ wrapper hides what its kernels write"
     for part in module.modules():

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.measure import trees
-from warpsmith.runtime import capture
+from warpsmith.runtime import capture, unwinding
 from warpsmith.runtime.steps import Part, Step
 
 _KNOWN = ("aten", "prims", "prim", "inductor", "warpsmith")  # their schemas tell all
@@ -53,7 +53,8 @@ class Tracer(TorchDispatchMode):
     def trace(self, work: Callable[[], Any]) -> Any:
         self._stream = capture.current_stream(self.device)
         # Backward has to run on this thread, for its steps to be seen and in one order.
-        with _one_at_a_time, self._hooks(), torch.autograd.set_multithreading_enabled(False), self:
+        here = torch.autograd.set_multithreading_enabled
+        with _one_at_a_time, self._hooks(), here(False), self, unwinding.blocks_closed():
             return work()
 
     def around(self, launch: Launch) -> contextlib.AbstractContextManager[object]:
