@@ -67,6 +67,7 @@ class Tape(TorchDispatchMode):
         return result
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
     def replay(self):
         done = set()
         while len(done) < len(self.calls):

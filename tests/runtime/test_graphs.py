@@ -329,3 +329,66 @@ def test_it_can_be_captured_by_the_caller_and_called_on_any_stream():
     x.normal_()
     graph.replay()
     assert_close(list(got), list(branches(x, w)))
+
+
+def test_a_gradient_flows_through_a_written_argument(graphed):
+    def fill(out, w):
+        out[1:] = w[1:].sin()
+        return [w.cos()]
+
+    (fast, owner), memory = graphed(fill, weights=[1]), torch.zeros(4)
+    w = torch.randn(4).requires_grad_()
+    for _ in range(4):
+        out = memory.data  # a new tensor at the old address, as an allocator gives
+        (y,) = fast(out, w)
+        want = torch.cat([w[:1] * 0, w[1:].cos()]) - w.sin()
+        assert_close(torch.autograd.grad(y.sum() + out.sum(), w)[0], want)
+    assert ["gives an argument a gradient" in reason for reason in owner.reasons] == [True]
+
+
+def test_gradients_that_are_switched_on_inside(graphed):
+    fast, _ = graphed(torch.enable_grad()(lambda x: [x.sin()]))
+    x = torch.randn(4).requires_grad_()
+    for _ in range(3):
+        with torch.no_grad():
+            assert_close(torch.autograd.grad(fast(x), x, torch.ones(4))[0], x.cos())
+
+
+def test_a_weight_on_the_host_is_read_in_each_call(graph_device):
+    if graph_device.type == "cpu":  # only the key can be seen there
+        key = Graphed(None, torch.device("cuda", 0), [0], Graphs(branch=False))._key
+        assert key([torch.tensor(2.0)]) == key([torch.tensor(2.0)]) != key([torch.tensor(3.0)])
+        return
+    owner, x, scale = Graphs(branch=False), torch.ones(3, device=graph_device), torch.tensor(0.0)
+    fast, owner.hurry = Graphed(lambda x, s: [x * s], graph_device, [1], owner), True
+    for value in (2, 2, 2, 3, 3, 2):
+        assert fast(x, scale.fill_(value))[0].tolist() == [value] * 3
+    assert owner.replayed == 4
+
+
+def test_a_weight_that_moves_before_backward_is_an_error(trained):
+    fast, _, args = trained
+    total = fast(*args)[1]
+    args[1].data = args[1].data.clone()  # as sharding and offloading do
+    with pytest.raises(InputError, match="moved in memory"):
+        total.backward()
+
+
+def test_state_that_backward_reads_and_a_later_call_writes_is_an_error(graphed):
+    fast, owner = graphed(lambda state, w: [state.add_(1) * w], weights=[0, 1])
+    state, w = torch.zeros(3), torch.ones(3).requires_grad_()
+    for _ in range(2):
+        assert_close(torch.autograd.grad(fast(state, w)[0].sum(), w)[0], state)
+    first, _ = fast(state, w), fast(state, w)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        first[0].sum().backward()
+    assert owner.replayed == 3
+
+
+def test_a_weight_of_an_unused_result_gets_no_gradient(graphed):
+    fast, owner = graphed(lambda a, b: [a.sin(), (a * b).cos()], weights=[0, 1])
+    a, b = (torch.randn(3).requires_grad_() for _ in range(2))
+    for used in (0, 0, 1, 0):
+        found = torch.autograd.grad(fast(a, b)[used].sum(), (a, b), allow_unused=True)
+        assert_close(found, [(a.cos(), None), (-b * (a * b).sin(), -a * (a * b).sin())][used])
+    assert owner.replayed == 3

@@ -70,10 +70,11 @@ class Replay:
         if passes.ends:
             if self._results.aliased.intersection(passes.ends):
                 raise Unsupported("a result that has a gradient shares memory with another tensor")
+            self._reaches = passes.reaches()
             backward = lambda: tracers[1].trace(lambda: self._backward(passes))  # noqa: E731
             captures.append(capture.capture(backward, self.device, beside=first))
             self._gradients = Results(captures[1].result, (), self.device)
-            self._note_saved(passes, rehearsal.written, *tracers)
+            self._note_saved(passes, *tracers)
         self._graphs = [capture.executable(each) for each in captures]
         self.bytes += sum(each.bytes for each in captures)
 
@@ -102,15 +103,13 @@ class Replay:
             self.one_stream_reason = "its launches form one chain, or nearly"
         return found
 
-    def _note_saved(
-        self, passes: Passes, written: list[int], forward: Tracer, backward: Tracer
-    ) -> None:
+    def _note_saved(self, passes: Passes, forward: Tracer, backward: Tracer) -> None:
         """What backward reads of the arguments, and of the memory that forward filled."""
         used = set().union(*(step.storages for step in backward.steps))
         made = {number for step in backward.steps for number in step.makes}
         read = {backward.places[number] for number in used - made}
         places = {n: _place(passes.args[n]) for n in self.resting}
-        self._checked = [n for n in self.resting if places[n] in read and n not in written]
+        self._checked = [n for n in self.resting if places[n] in read]
         self._saved = read.intersection(forward.places) - set(places.values())
 
     @property
@@ -119,7 +118,7 @@ class Replay:
         return self._claim() is not None
 
     def fits(self, args: Sequence[Any]) -> bool:
-        if not torch._C._tensors_data_ptrs_at_indices_equal([*args], self._places, self.resting):
+        if not _lie_at([*args], self._places, self.resting):
             return False
         copied = (trees.storage_key(args[n]) for n, *_ in self._rooms)
         return not self._written or self._written.isdisjoint(copied)
@@ -161,6 +160,13 @@ class Replay:
         found = self._gradients.copies()
         for storage, copy in zip(saved, copies, strict=True):
             storage.copy_(copy)
+        for ends, reached in self._reaches.items():  # an optimiser tells None from zeros
+            for end in ends:
+                if seeds[end] is not None:
+                    break
+            else:
+                for at in reached:
+                    found[at] = None
         return found
 
 
@@ -195,6 +201,11 @@ class _Replayed(torch.autograd.Function):
         ctx.saved_tensors  # noqa: B018  # raises if a weight has changed since, or on a second pass
         if ctx.claim is None:
             raise InputError("backward ran twice through one call: pass retain_graph=True at first")
+        if not _lie_at([*ctx.claim.args], ctx.replay._places, ctx.replay._checked):
+            raise InputError(
+                "a weight has moved in memory between forward and backward, and a CUDA graph "
+                "reads it where it was: optimize with plans=['warpsmith']"
+            )
         keep = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
         gradients = ctx.replay._gradients_of(seeds, keep)
         if not keep:
@@ -204,6 +215,7 @@ class _Replayed(torch.autograd.Function):
 
 # `Function.apply` adds only what `torch.func` needs, and no graph is replayed under that.
 _apply = super(torch.autograd.Function, _Replayed).apply  # type: ignore[attr-defined]
+_lie_at = torch._C._tensors_data_ptrs_at_indices_equal
 _AS_IT_IS = contextlib.nullcontext()
 
 

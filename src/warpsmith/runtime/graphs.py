@@ -105,14 +105,16 @@ class Graphed:
                     return replay(args)
         with graphs.lock:
             if made := self._capture(shape, args):
-                graphs.replayed += 1
                 with made.lock:
-                    return made(args)
+                    if not made.busy:  # another thread may have been quicker
+                        graphs.replayed += 1
+                        return made(args)
         return self._plainly(shape, args)
 
     def _key(self, args: Sequence[Any]) -> object:
         if self._others is None:
-            self._others = [n for n in range(len(args)) if n not in self._weights]
+            here = {n for n in self._weights if getattr(args[n], "device", None) == self._device}
+            self._others = [n for n in range(len(args)) if n not in here]
         key: list[Any] = [capture.current_stream(self._device), capture.modes(self._device)]
         for value in map(args.__getitem__, self._others):
             if not isinstance(value, torch.Tensor):
@@ -128,8 +130,13 @@ class Graphed:
         results: Sequence[Any] = self._function(*args)
         shape.calls += 1
         if not shape.warm:
-            nodes = [node for x in results if (node := getattr(x, "grad_fn", None))]
+            given = set(map(id, args))
+            made = (x for x in results if id(x) not in given)
+            nodes = [node for x in made if (node := getattr(x, "grad_fn", None))]
             shape.warm = not nodes
+            if nodes and not torch.is_grad_enabled():
+                shape.refusal = "it switches gradients on"
+                self._graphs.reasons[shape.refusal] = None
             for node in nodes:
                 node.register_hook(lambda *_: setattr(shape, "warm", True))
         return results

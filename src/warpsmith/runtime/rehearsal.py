@@ -1,5 +1,6 @@
 """One real run of a call, which shows its steps and what it writes, and is then undone."""
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -28,8 +29,27 @@ class Passes:
 
     def forward(self) -> None:
         self.results = results = list(self._function(*self.args))
+        if sum(getattr(x, "requires_grad", False) for x in self.args) != len(self._wanted):
+            raise Unsupported("it gives an argument a gradient, or takes one away")
         moving = [at for at, x in enumerate(results) if getattr(x, "requires_grad", False)]
         self.ends = sorted({id(results[at]): at for at in reversed(moving)}.values())
+
+    def reaches(self) -> dict[tuple[int, ...], list[int]]:
+        """For some of the ends, the gradients that only those give."""
+        leaves = {id(self.args[n]): at for at, n in enumerate(self._wanted)}
+        sources, found = collections.defaultdict(list), collections.defaultdict(list)
+        for end in self.ends:
+            seen, todo = {None}, [self.results[end].grad_fn]
+            while todo:
+                if (node := todo.pop()) not in seen:
+                    seen.add(node)
+                    todo += [earlier for earlier, _ in node.next_functions]
+                    if (leaf := id(getattr(node, "variable", None))) in leaves:
+                        sources[leaves[leaf]].append(end)
+        for at, ends in sources.items():
+            if len(ends) < len(self.ends):
+                found[tuple(ends)].append(at)
+        return found
 
     def seeds(self) -> list[torch.Tensor]:
         return [torch.zeros_like(self.results[at]) for at in self.ends]
