@@ -119,7 +119,7 @@ CHANGES = {
 
 
 @pytest.fixture
-def strict():
+def strict(monkeypatch):
     """A plan whose graph refuses tensors other than those it was compiled for, as kernels may."""
 
     def compiler(graph, inputs):
@@ -135,10 +135,9 @@ def strict():
         return run
 
     model, x = Layered().eval(), example()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dynamo, "inductor", compiler)
-        patch.setattr("warpsmith.planner.search._TIMING_SECONDS", 0.01)
-        fast = warpsmith.optimize(model, (x,), plans=["torch.compile"])
+    monkeypatch.setattr(dynamo, "inductor", compiler)
+    monkeypatch.setattr("warpsmith.planner.search._TIMING_SECONDS", 0.01)
+    fast = warpsmith.optimize(model, (x,), plans=["torch.compile"])
     assert fast.report.plans[0].direct
     return model, fast, x
 
