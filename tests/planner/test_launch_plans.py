@@ -1,6 +1,8 @@
 """The plans that replay CUDA graphs, and when they are tried."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -128,6 +130,18 @@ def test_work_on_the_cpu_is_named():
     x = torch.randn(8, 8, device="cuda")
     report = warpsmith.optimize(mixed, (x,), plans=["eager", "warpsmith+inductor+graph"]).report
     assert "cpu is on cpu (test_launch_plans.py:" in report.plans[1].reason
+
+
+@pytest.mark.parametrize("compiler", ["eager", "warpsmith"])
+def test_a_dropped_module_frees_its_graphs_and_the_model(graph_device, images, compiler):
+    model = on(graph_device, compiler).eval()
+    fast = warpsmith.optimize(model, (images(),), plans=[compiler + "+graph"])
+    (replay,) = map(weakref.ref, fast._warpsmith.plan.captured.replays)
+    weight = weakref.ref(model.head.weight)
+    del fast, model
+    gc.collect()
+    gc.collect()  # what the plan has let go of
+    assert replay() is None and weight() is None
 
 
 def test_a_cpu_has_no_graphs():

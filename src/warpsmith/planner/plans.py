@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
@@ -58,7 +59,7 @@ class Plan:
         self.name, self._given = name, choices or {}
         self._backend: Backend | None = None
         self._callers: dict[object, dynamo.Compiled] = {}
-        self._switch, self._family = Switch(), [self]
+        self._switch, self._family, self._users = Switch(), [self], 0
         self.captured = _graphs_for(name)
         if rest := _REST.get(compiler_of(name)):
             self._backend = Backend(Options(rest=rest, tune_seconds=tune_seconds, choices=choices))
@@ -66,11 +67,12 @@ class Plan:
     def sibling(self, name: str) -> "Plan":
         """The same compiled code, launched in another way. Only one may run at a time."""
         plan = copy.copy(self)
-        plan.name, plan.captured = name, _graphs_for(name)
+        plan.name, plan.captured, plan._users = name, _graphs_for(name), 0
         self._family.append(plan)
         return plan
 
     def caller(self, owner: object, functions: Iterable[Callable[..., Any]]) -> Call:
+        """The plan closes once all its callers are gone. Dynamo would keep it, and the model."""
         if self.name == EAGER:
             return _plain
         if owner not in self._callers:
@@ -81,7 +83,14 @@ class Plan:
             switch.graphs = captured
             return compiled(function, args, kwargs)
 
+        self._users += 1
+        weakref.finalize(call, self._leave).atexit = False
         return call
+
+    def _leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self.close()
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._backend is None:
@@ -92,6 +101,8 @@ class Plan:
 
     def close(self) -> None:
         """The compiled code goes with the last of its plans."""
+        if self not in self._family:
+            return
         self._family.remove(self)
         if self.captured:
             self.captured.clear()
