@@ -46,6 +46,7 @@ _WORKLOADS: dict[str, tuple[str, float, float | None]] = {
     "bert_b1_s128": ("reduce-overhead", 1.0, 1.3),
     "resnet18_b1": ("reduce-overhead", 1.0, 1.2),
     "inception_streams": ("one stream", 1.2, None),
+    "prefetch": ("eager", 1.0, None),
     "loop_markov": ("host reads", 2.0, None),
     "loop_kmeans": ("host reads", 2.0, None),
     "loop_decoding": ("host reads", 2.0, None),
