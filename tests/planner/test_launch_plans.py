@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import warpsmith
 from warpsmith.planner import plans, search
@@ -142,6 +143,24 @@ def test_a_dropped_module_frees_its_graphs_and_the_model(graph_device, images, c
     gc.collect()
     gc.collect()  # what the plan has let go of
     assert replay() is None and weight() is None
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("inside", [False, True])
+def test_backward_uses_the_mask_of_forward(graph_device, compiler, inside):
+    def drop(x):
+        return nn.functional.dropout(x.sin(), 0.5)
+
+    def layer(x):
+        return checkpoint(drop, x, use_reentrant=False) if inside else drop(x)
+
+    on(graph_device, compiler)
+    plan = plans.Plan(compiler + "+graph")
+    call, x = plan.caller(0, [layer]), torch.ones(256, device=graph_device, requires_grad=True)
+    for _ in range(4):
+        y = call(layer, (x,), {})
+        assert torch.equal(torch.autograd.grad(y.sum(), x)[0] != 0, y != 0)
+    assert inside or plan.captured.replayed == 3
 
 
 def test_a_cpu_has_no_graphs():

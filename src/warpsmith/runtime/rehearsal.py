@@ -84,6 +84,18 @@ class _Undoing(Tracer):
         return self.stopwatch.timing() if self.stopwatch else contextlib.nullcontext()
 
 
+class _UndoingBackward(_Undoing):
+    """A checkpoint rewinds the generator to draw forward's numbers again. A replay cannot."""
+
+    @contextlib.contextmanager
+    def around(self, launch: Launch) -> Iterator[None]:
+        before = state.random_state()
+        with super().around(launch):
+            yield
+        if state.random_state() != before:
+            raise Unsupported("its backward draws random numbers, as a checkpointed dropout does")
+
+
 def rehearse(passes: Passes, device: torch.device, timed: bool) -> Rehearsal:
     """Raises Unsupported if the call does something that a replay would not."""
     tensors = {at: x for at, x in enumerate(passes.args) if isinstance(x, torch.Tensor)}
@@ -93,17 +105,16 @@ def rehearse(passes: Passes, device: torch.device, timed: bool) -> Rehearsal:
     }
     found, versions = Rehearsal(), {at: _version(x) for at, x in tensors.items()}
 
-    def run(work: Callable[[], object]) -> None:
-        tracer = _Undoing(device, copies, timed)
+    def run(work: Callable[[], object], tracer: _Undoing) -> None:
         tracer.trace(work)
         found.steps.append(tracer.steps)
         found.seconds += [tracer.stopwatch.seconds()] if tracer.stopwatch else []
 
     with _undone(copies), _host_unchanged(list(tensors.values()), copies, device):
-        run(passes.forward)
+        run(passes.forward, _Undoing(device, copies, timed))
         if passes.ends:
             found.seeds = passes.seeds()
-            run(lambda: passes.backward(found.seeds))
+            run(lambda: passes.backward(found.seeds), _UndoingBackward(device, copies, timed))
     for at, tensor in tensors.items():
         if tensor.device == device and copies[tensor.untyped_storage()] is not None:
             found.written.append(at)
