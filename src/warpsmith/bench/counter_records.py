@@ -47,7 +47,7 @@ class StepSum:
     name: str
     rows: int
     operations_us: float
-    step_us: float  # of the same steps: between CUDA events, or on a CPU by the clock
+    step_us: float  # between CUDA events, or on a CPU by the clock
 
     @property
     def ratio(self) -> float:

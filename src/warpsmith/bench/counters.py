@@ -23,6 +23,7 @@ from warpsmith.analysis import ceilings, live
 from warpsmith.base.errors import Unsupported
 from warpsmith.bench.counter_records import Case, Counters, StepSum
 from warpsmith.measure import gradients, memory
+from warpsmith.measure.timing import time_interleaved
 
 Call = Callable[[], object]
 
@@ -134,24 +135,20 @@ def _counted(name: str, call: Call) -> Case:
 
 
 def _summed(name: str, model: nn.Module, x: torch.Tensor) -> StepSum:
-    """The very steps that are traced are timed, since a GPU slows down as it warms up."""
+    """On a GPU the step is timed untraced and queued ahead, since tracing makes the host late.
+    A CPU's speed drifts, so there the very steps that are traced are timed."""
     step = gradients.step(model, (x,), gradients.parameters(model))
-    spans: list[Callable[[], float]] = []
+    spans: list[float] = []
 
-    def timed() -> None:
-        if x.is_cuda:
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record(torch.cuda.current_stream(x.device))
-            step()
-            end.record(torch.cuda.current_stream(x.device))
-            spans.append(lambda: 1e3 * start.elapsed_time(end))
-        else:
-            began = time.perf_counter()
-            step()
-            spans.append(functools.partial(float, 1e6 * (time.perf_counter() - began)))
+    def clocked() -> None:
+        began = time.perf_counter()
+        step()
+        spans.append(1e6 * (time.perf_counter() - began))
 
-    rows = live.profile(timed, steps=_STEPS).operations
-    total = sum(span() for span in spans[-_STEPS:]) / _STEPS
+    rows = live.profile(clocked, steps=_STEPS).operations
+    total = sum(spans[-_STEPS:]) / _STEPS
+    if x.is_cuda:
+        total = 1e3 * time_interleaved({name: step}, x.device, device_only=True)[name].ms
     return StepSum(name, len(rows), sum(row.time_us for row in rows), total)
 
 
