@@ -163,6 +163,14 @@ def test_backward_uses_the_mask_of_forward(graph_device, compiler, inside):
     assert inside or plan.captured.replayed == 3
 
 
+def test_a_read_beyond_an_argument_is_not_given_a_copy(graph_device):
+    x = torch.arange(12.0, device=graph_device)[4:8]
+    fast = warpsmith.optimize(
+        lambda x: x.as_strided([3], [1], 8) + 1, (x,), plans=["eager", "eager+graph"]
+    )
+    assert "as_strided" in fast.report.plan("eager+graph").reason
+
+
 def test_a_cpu_has_no_graphs():
     fast = warpsmith.optimize(torch.sin, (torch.ones(3),), plans=["eager", "warpsmith+graph"])
     assert fast.report.plan("warpsmith+graph").reason == "CUDA graphs need a GPU"

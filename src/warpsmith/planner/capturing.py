@@ -1,7 +1,7 @@
 """Puts each graph that Dynamo compiles behind a switch: launched as it is, or as a CUDA graph."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -55,6 +55,10 @@ def _stays_in_place(node: fx.Node, value: Any) -> bool:
     return bool(marked) or isinstance(value, torch.nn.Parameter)
 
 
+def _plain_tensors(nodes: Iterable[fx.Node]) -> list[torch.Tensor]:
+    return [x for node in nodes for x in example_tensors(node) if x.layout == torch.strided]
+
+
 def _obstacle(module: fx.GraphModule, device: torch.device) -> str | None:
     """What the runtime's own trace would miss: Inductor runs CPU work without the dispatcher, and
     a tensor that is no argument may be written, moved or given a gradient unseen."""
@@ -62,6 +66,14 @@ def _obstacle(module: fx.GraphModule, device: torch.device) -> str | None:
         return f"Dynamo holds {name} as a constant, as after mark_static_address(guard=True)"
     if importlib.import_module("torch._inductor.config").cpp_wrapper:
         return "Inductor's C++ wrapper hides what its kernels write"
+    slots = module.graph.find_nodes(op="placeholder")
+    given = {tensor.untyped_storage() for tensor in _plain_tensors(slots)}
+    for node in module.graph.nodes:
+        strided = operation_name(node).startswith("as_strided")
+        if strided and any(
+            x.untyped_storage() in given for x in _plain_tensors(node.all_input_nodes)
+        ):
+            return "as_strided may read beyond an argument, where a copy of it has nothing"
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
             for tensor in example_tensors(node):
