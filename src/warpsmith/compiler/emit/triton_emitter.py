@@ -18,7 +18,7 @@ from warpsmith.compiler.emit.triton_ops import (
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import FP8, INDEX, Expr, find, postorder
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.tiles import Kernel, Loop
+from warpsmith.compiler.schedule.tiles import Kernel, Loop, fetched
 from warpsmith.measure.devices import Device
 
 IMPORTS = (
@@ -34,6 +34,8 @@ def emit_triton(
 
 
 class TritonEmitter(Emitter):
+    leaves: tuple[str, ...] = (*Emitter.leaves, "fetch")
+
     def __init__(
         self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
     ):
@@ -82,7 +84,7 @@ class TritonEmitter(Emitter):
         grid = list(self.kernel.grid)
         self.line("block = tl.program_id(0)")
         tiled = self.kernel.dims(frozenset(grid))
-        if len(tiled) == 2 and find(self.kernel.exprs(), "dot"):
+        if self.kernel.grouped and len(tiled) == 2 and find(self.kernel.exprs(), "dot"):
             rows, cols = tiled
             self.line(f"tall, wide = {self._count(rows)}, {self._count(cols)}")
             self.line(f"first_row = block % (tall * wide) // ({GROUP} * wide) * {GROUP}")
@@ -182,6 +184,8 @@ class TritonEmitter(Emitter):
 
     def elementwise(self, expr: Expr) -> Value:
         first = expr.args[0]
+        if expr.op == "fetch":
+            return self.fresh(self._read(first), self.kernel.dims(first.axes))
         if expr.op == "inside":
             return Value(f"{first.value}_inside", (first,))
         if expr.op == "checked":
@@ -357,7 +361,10 @@ class TritonEmitter(Emitter):
         needs = [*box.alignments(), *(build.apply("gt", axis.extent, 0) for axis in box.axes)]
         return box if self.sizes.holds(build.every(needs)) else None
 
-    def load(self, expr: Expr) -> Value:
+    def _read(self, expr: Expr) -> str:
+        """A load's tile as it is stored. Widening one that was fetched ahead would wait for it."""
+        if ahead := self.values.get(fetched(expr)):
+            return ahead.text
         dtype = expr.value.dtype
         check_readable(dtype, self.device)
         dims = self.kernel.dims(expr.axes)
@@ -375,7 +382,11 @@ class TritonEmitter(Emitter):
             pointer, mask = self._pointer(expr)
             other = ", other=0.0" if dtype in FP8 else ", other=0"
             text = f"tl.load({pointer.text}{mask}{other * bool(mask)}{self._eviction(expr)})"
-        raw = None
+        return text
+
+    def load(self, expr: Expr) -> Value:
+        dtype, dims = expr.value.dtype, self.kernel.dims(expr.axes)
+        text, raw = self._read(expr), None
         if dtype == expr.dtype:
             value = self.fresh(f"{text} != 0" if dtype == torch.bool else text, dims)
         else:

@@ -1,6 +1,6 @@
 """Moves loads to the start of their block, for a kernel whose time is the latency of memory.
 
-    for j: total += dot(a[i, j], b[j, k])          t = c[i, k]
+    for j: total += dot(a[i, j], b[j, k])          t = fetch(c[i, k])
     y[i, k] = total + c[i, k]                ->    for j: total += dot(a[i, j], b[j, k])
                                                    y[i, k] = total + t
 
@@ -11,7 +11,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from warpsmith.compiler.ir.nodes import Expr, find
-from warpsmith.compiler.schedule.tiles import Kernel, Let, Loop, Statement, exprs_of
+from warpsmith.compiler.schedule.tiles import Kernel, Let, Loop, Statement, exprs_of, fetched
 
 
 def loads_first(kernel: Kernel) -> Kernel:
@@ -28,6 +28,10 @@ def loads_first(kernel: Kernel) -> Kernel:
             else each
             for each in body
         )
-        return [Let(tuple(filter(is_free, find(exprs, "load")))), *rest]
+        return [Let(tuple(map(fetched, filter(is_free, find(exprs, "load"))))), *rest]
 
-    return dataclasses.replace(kernel, body=reordered(kernel.body))
+    # With the summed axis before the columns, no operand is transposed after its load, and only
+    # then does Triton copy it ahead.
+    last = kernel.dims(frozenset(kernel.grid))[-1:]
+    tiles = dict(sorted(kernel.tiles.items(), key=lambda pair: pair[0] in last))
+    return dataclasses.replace(kernel, tiles=tiles, body=reordered(kernel.body), grouped=False)

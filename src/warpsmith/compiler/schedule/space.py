@@ -79,8 +79,8 @@ _PRODUCT_TILES = (
 # For a product too small to fill the GPU, whose time is the latency of its loads: many small blocks
 # that each ask for all that they need at once, and fetch no descriptors first.
 _SMALL_TILES = (
-    (16, 32, 128, 4, 3), (16, 32, 128, 8, 3), (16, 32, 64, 4, 5), (16, 16, 256, 4, 2),
-    (32, 32, 128, 4, 3), (64, 32, 128, 4, 3),
+    (16, 32, 128, 4, 3), (16, 32, 128, 8, 3), (16, 16, 128, 4, 3), (16, 16, 256, 4, 2),
+    (32, 32, 64, 4, 5), (64, 32, 128, 4, 3),
 )  # fmt: skip
 # Tall tiles, since a thread then holds several rows of a column, and shuffles less for it.
 _TWO_WAY_TILES = (

@@ -1,6 +1,6 @@
 """The tile IR: loops and assignments whose expressions stand for whole tiles.
 
-It adds four kinds of node to the expression IR, and has no `reduce` left:
+It adds five kinds of node to the expression IR, and has no `reduce` left:
 
 | op     | args           | meaning                                             |
 |--------|----------------|-----------------------------------------------------|
@@ -8,6 +8,7 @@ It adds four kinds of node to the expression IR, and has no `reduce` left:
 | across | axis, term     | a reduction over the current tile of the axis       |
 | dot    | axis, a, b     | a matrix product over the current tile of the axis  |
 | inside | axis           | false in the padding of a tile that overhangs       |
+| fetch  | load           | the load's tile as stored, asked for ahead of use   |
 
 and `param` for an axis's length and block size. Block sizes are no part of a kernel.
 """
@@ -37,6 +38,10 @@ def length(axis: Expr) -> Expr:
 
 def block(axis: Expr) -> Expr:
     return node("param", (), INDEX, f"BLOCK_{axis.value.upper()}")
+
+
+def fetched(load: Expr) -> Expr:
+    return node("fetch", (load,), load.dtype)
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class Kernel:
     sources: tuple[str, ...] = ()
     derivations: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
+    grouped: bool = True  # a product's blocks run in groups, for the cache
     skips: bool = False  # it leaves out masked tiles
     rows_lighten: bool = False  # and more of them in later rows; under most masks it is fewer
     summarises: bool = False  # it needs a summary of a mask for that
