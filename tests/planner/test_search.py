@@ -52,7 +52,8 @@ def test_every_plan_is_verified_and_the_fastest_is_chosen(device):
     torch.testing.assert_close(fast(x), model(x))
 
 
-def test_the_time_is_split_by_who_wrote_the_code(device):
+def test_the_time_is_split_by_who_wrote_the_code(device, monkeypatch):
+    monkeypatch.setattr(search.Example, "host_share", lambda *_: 0.0)  # as for a large model
     model, x = Attention().eval().to(device), example().to(device)
     ours = optimized(model, x).report.split
     eager = warpsmith.optimize(model, (x,), plans=["eager"]).report.split

@@ -173,14 +173,20 @@ class _Search:
         record, records = candidate.record, self.report.plans
         if self.example.device.type != capturing.DEVICE_TYPE:
             return
-        with contextlib.suppress(RuntimeError), state.preserved(self.example.program):
-            record.host_share = self.example.host_share(candidate.view)  # timing reports a failure
-        if (record.host_share or 0.0) < _LEAST_HOST_SHARE:
+        if not self._waits(candidate):
             self._note("No CUDA graph is tried for a plan that keeps the GPU busy as it is.")
             return
         # Eager's kernels are the least likely to win, so their graphs come last.
         at = len(records) if record.name == EAGER else records.index(record) + 1
         records[at:at] = [PlanRecord(record.name + launch) for launch in plans.LAUNCHES]
+
+    def _waits(self, candidate: _Candidate) -> bool:
+        """Whether the GPU waits for the host. A call that fails here is reported when timed."""
+        record = candidate.record
+        if record.host_share is None:
+            with contextlib.suppress(RuntimeError), state.preserved(self.example.program):
+                record.host_share = self.example.host_share(candidate.view)
+        return (record.host_share or 0.0) >= _LEAST_HOST_SHARE
 
     def _verify_captured(self, candidate: _Candidate, sibling: PlanRecord | None) -> None:
         """It is the replays that are verified, so each shape is captured as soon as it can be."""
@@ -311,8 +317,9 @@ class _Search:
         return timed
 
     def _profile(self, best: _Candidate) -> None:
-        if any(each.streams > 1 for each in best.record.captures):
-            return  # once the profiler has run, such graphs stay a tenth slower
+        if self.example.device.type == "cuda" and (best.record.captures or self._waits(best)):
+            self._note("The time is not split: the profiler would slow down every later launch.")
+            return
         try:
             with state.preserved(self.example.program):
                 call = self.example.repeatable(best.view)
