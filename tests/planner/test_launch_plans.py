@@ -129,7 +129,7 @@ def test_work_on_the_cpu_is_named():
         return x + x.cpu().sum(0).to(x.device)
 
     x = torch.randn(8, 8, device="cuda")
-    report = warpsmith.optimize(mixed, (x,), plans=["eager", "warpsmith+inductor+graph"]).report
+    report = warpsmith.optimize(mixed, (x,), plans=["eager", "eager+graph"]).report
     assert "cpu is on cpu (test_launch_plans.py:" in report.plans[1].reason
 
 

@@ -41,6 +41,18 @@ def test_results_are_never_overwritten(graphed):
     assert (owner.replays[0].streams > 1) == owner.branch
 
 
+def test_many_arguments_and_results_of_all_kinds(graphed):
+    def mixed(*xs):
+        return [x * n for x in xs for n in range(3)]
+
+    fast, owner = graphed(mixed)
+    for _ in range(3):
+        xs = [torch.randn(5), torch.randn(70, 70), torch.randn(3, 4).t(), torch.randint(9, [6])]
+        xs += [torch.randn(2).half().expand(3, 2), torch.rand(4) > 0.5]
+        assert_close(list(fast(*xs)), mixed(*xs), rtol=0, atol=0, check_stride=True)
+    assert owner.replayed == 2
+
+
 def test_a_weight_may_change_and_move(graphed):
     fast, owner = graphed(lambda x, w: [x @ w], weights=[1])
     x, ws = torch.randn(4, 8), [torch.randn(8, 8) for _ in range(6)]

@@ -112,4 +112,3 @@ def test_the_longest_branch_keeps_the_first_lane():
     steps += [Step("join", (1, 3, 4), makes=(5,))]
     plan = schedule(steps, [1e-5, 2e-5, 3e-5, 1.0, 3e-5, 5e-5, 1e-5])
     assert plan.lanes == {0: 0, 1: 1, 2: 0, 4: 0, 5: 2, 6: 0}
-    assert (plan.serial, plan.parallel) == pytest.approx((15e-5, 8e-5))

@@ -15,7 +15,9 @@ from warpsmith.runtime.rehearsal import Passes, Rehearsal, rehearse
 from warpsmith.runtime.results import Results, is_dense
 from warpsmith.runtime.tracing import Tracer
 
-_LEAST_GAIN = 1.03  # projected, for a graph to get several streams
+# Elements. One kernel copies many such tensors, but it gives each so few threads that a larger one
+# takes longer than a launch of its own.
+_SMALL = 4096
 
 
 class Replay:
@@ -96,11 +98,11 @@ class Replay:
         pool = streams.new_streams(self.device)
         for at, (steps, seconds) in enumerate(zip(rehearsal.steps, rehearsal.seconds, strict=True)):
             plan = lanes.schedule(steps, seconds)
-            if plan.width > 1 and plan.serial > _LEAST_GAIN * plan.parallel:
+            if plan.width > 1:
                 found[at] = streams.Branched(self.device, steps, plan, pool)
                 self.streams = max(self.streams, plan.width)
         if self.streams == 1:
-            self.one_stream_reason = "its launches form one chain, or nearly"
+            self.one_stream_reason = "its launches form one chain"
         return found
 
     def _note_saved(self, passes: Passes, forward: Tracer, backward: Tracer) -> None:
@@ -136,11 +138,15 @@ class Replay:
         return self._results.with_repeats(results)
 
     def _copy_in(self, args: Sequence[Any]) -> None:
-        given = [_thinned(args[n]) if expanded else args[n] for n, _, expanded in self._rooms]
-        if len(given) > 1:  # one kernel, if their dtypes and layouts allow
-            torch._foreach_copy_([room for _, room, _ in self._rooms], given)
-        elif given:
-            self._rooms[0][1].copy_(given[0])
+        small: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for n, room, expanded in self._rooms:
+            given = _thinned(args[n]) if expanded else args[n]
+            if len(self._rooms) > 2 and room.numel() <= _SMALL:
+                small.append((room, given))
+            else:
+                room.copy_(given)
+        if small:
+            torch._foreach_copy_([room for room, _ in small], [given for _, given in small])
 
     def _forward(self, args: Sequence[Any]) -> list[Any]:
         self._copy_in(args)

@@ -24,8 +24,6 @@ class Schedule:
     lanes: dict[int, int] = field(default_factory=dict)
     waits: dict[int, list[int]] = field(default_factory=dict)  # for steps of other lanes
     releases: dict[int, list[int]] = field(default_factory=dict)  # storages, after each step
-    serial: float = 0.0  # projected seconds on one stream
-    parallel: float = 0.0  # and on these
 
     @property
     def width(self) -> int:
@@ -35,7 +33,7 @@ class Schedule:
 def schedule(steps: Sequence[Step], seconds: Sequence[float], most: int = MOST_LANES) -> Schedule:
     before = dependencies(steps)
     critical = _critical_path(before, seconds)
-    found = Schedule(serial=sum(seconds[at] for at in before))
+    found = Schedule()
     lanes, last, ends = found.lanes, [-1] * most, {-1: 0.0}
     clocks: dict[int, Clock] = {-1: (-1,) * most}
 
@@ -54,7 +52,7 @@ def schedule(steps: Sequence[Step], seconds: Sequence[float], most: int = MOST_L
                 found.waits[at].append(other)
                 clock = tuple(map(max, clock, clocks[other]))
         clocks[at], last[lane] = (*clock[:lane], at, *clock[lane + 1 :]), at
-    found.parallel, found.releases = max(ends.values()), _releases(steps, lanes, clocks)
+    found.releases = _releases(steps, lanes, clocks)
     return found
 
 

@@ -9,6 +9,8 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
 
+_FEW = 4  # results, which are copied faster one by one
+
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it fills its span, each element once. A copy then keeps its strides."""
@@ -73,7 +75,7 @@ class Results:
         """With None for each repeat: autograd would credit its gradient to only one place."""
         found = self._constants.copy()
         for places, tensors in self._alone.values():
-            if len(tensors) > 1 and tensors[0].is_floating_point() and tensors[0].itemsize > 1:
+            if len(tensors) > _FEW and tensors[0].is_floating_point() and tensors[0].itemsize > 1:
                 made: Any = torch._foreach_mul(tensors, 1)  # allocates and copies all in one call
             else:
                 made = map(torch.Tensor.clone, tensors)
