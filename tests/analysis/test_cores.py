@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 import time
 import types
 
@@ -80,12 +81,28 @@ def test_throttling_is_that_of_the_interval(
 ):
     counts = "nr_periods {}\nnr_throttled {}\n" + key + " {}"
     system(tmp_path, mounts.format(top="/"), groups, files | {stat: counts.format(50, 7, scale)})
-    clock = types.SimpleNamespace(perf_counter=iter([5.0, 7.0]).__next__, process_time=float)
+    clock = types.SimpleNamespace(perf_counter=lambda: 5.0, process_time=float)
     monkeypatch.setattr(cores, "time", clock)
     with cores.watch(tmp_path) as use:
         write(tmp_path / "sys/fs/cgroup", {stat: counts.format(70, 22, 9 * scale)})
+        clock.perf_counter = lambda: 7.0
     assert use.throttled_share == 0.5  # each of 8 cores was stopped for 1 s of 2
     assert use.waiting_share is None  # this system has no scheduler statistics
+
+
+def test_waiting_during_the_scans_is_not_the_blocks(tmp_path, monkeypatch):
+    task, now = f"proc/{os.getpid()}/task/{threading.get_native_id()}/schedstat", [1.0, 1.0]
+
+    def spend(running, waiting):
+        now[:] = now[0] + running, now[1] + waiting
+        write(tmp_path, {task: f"{now[0] * 1e9:.0f} {now[1] * 1e9:.0f} 1"})
+
+    clock = types.SimpleNamespace(perf_counter=lambda: sum(now), process_time=lambda: now[0])
+    monkeypatch.setattr(cores, "time", clock)
+    monkeypatch.setattr(cores, "_family", lambda root: spend(0, 3) or {os.getpid(): []})
+    with cores.watch(tmp_path) as use:
+        spend(1, 4)
+    assert (use.waiting_share, use.wanted) == pytest.approx((0.8, 1))
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

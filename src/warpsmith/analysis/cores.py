@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from warpsmith.base.errors import InputError
 from warpsmith.report.profile import CoresRecord
@@ -43,20 +44,23 @@ def watch(root: Path = _ROOT) -> Iterator[CoresRecord]:
     that ends inside the block is not seen, though its CPU time is.
     """
     record, groups = available(root), list(_limiting_groups(root))
-    throttling, threads = [group.throttling() for group in groups], _threads(root)
-    cpu, start = _cpu_seconds(root), time.perf_counter()
+    launcher = root / f"proc/{os.getpid()}/task/{threading.get_native_id()}"
+    # Scanning /proc takes long on a starved machine. The launcher's counters are read inside the
+    # scans, and all others in the same order both times, so each covers what its clock does.
+    before = _sample(root, groups)
+    own, start = _schedstat(launcher), time.perf_counter()
     yield record
-    cpu = max(_cpu_seconds(root) - cpu, 0.0)
-    spent = {tid: _since(threads.get(tid), now) for tid, now in _threads(root).items()}
-    seconds = time.perf_counter() - start
-    record.used = cpu / seconds
-    if launcher := spent.get(threading.get_native_id()):
-        record.waiting_share = min(launcher[1] / seconds, 1.0)
-        record.wanted = record.used + sum(waiting for _, waiting in spent.values()) / seconds
-        record.busy_threads = sum(sum(each) >= _BUSY_SHARE * seconds for each in spent.values())
+    own, inside = _since(own, _schedstat(launcher)), time.perf_counter() - start
+    after = _sample(root, groups)
+    seconds = after.clock - before.clock
+    record.used = max(after.cpu - before.cpu, 0.0) / seconds
+    if own:
+        spent = [_since(before.threads.get(tid), now) for tid, now in after.threads.items()]
+        record.waiting_share = min(own[1] / inside, 1.0)
+        record.wanted = record.used + sum(waiting for _, waiting in spent) / seconds
+        record.busy_threads = sum(sum(each) >= _BUSY_SHARE * seconds for each in spent)
     if groups:
-        changes = (_since(old, group.throttling()) for old, group in zip(throttling, groups))
-        stopped, throttled_periods, periods = max(changes)
+        stopped, throttled_periods, periods = max(map(_since, before.throttling, after.throttling))
         # The kernel sums the time over the cores on which the group had something to run.
         stopped /= max(min(record.affinity, record.busy_threads or record.affinity), 1)
         record.throttled_share = min(stopped / seconds, throttled_periods / max(periods, 1))
@@ -113,6 +117,19 @@ class _Group:
         return seconds, int(found.get("nr_throttled", 0)), int(found.get("nr_periods", 0))
 
 
+class _Sample(NamedTuple):
+    threads: dict[int, tuple[float, ...]]
+    cpu: float
+    throttling: list[tuple[float, ...]]
+    clock: float
+
+
+def _sample(root: Path, groups: list[_Group]) -> _Sample:
+    family = _family(root)
+    threads, cpu = _threads(family, root), _cpu_seconds(family)
+    return _Sample(threads, cpu, [group.throttling() for group in groups], time.perf_counter())
+
+
 def _limiting_groups(root: Path) -> Iterator[_Group]:
     """A quota on any ancestor binds too."""
     for mount, inside in _cgroups(root):
@@ -150,8 +167,8 @@ def _siblings(cpu: int, root: Path) -> str:
     return _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
 
 
-def _threads(root: Path) -> dict[int, tuple[float, ...]]:
-    tasks = (task for pid in _family(root) for task in _tasks(pid, root))
+def _threads(pids: Iterable[int], root: Path) -> dict[int, tuple[float, ...]]:
+    tasks = (task for pid in pids for task in _tasks(pid, root))
     return {int(task.name): times for task in tasks if (times := _schedstat(task))}
 
 
@@ -161,9 +178,9 @@ def _schedstat(task: Path) -> tuple[float, ...]:
     return tuple(int(word) / 1e9 for word in words[:2]) if words and words[-1] != "0" else ()
 
 
-def _cpu_seconds(root: Path) -> float:
+def _cpu_seconds(family: dict[int, list[str]]) -> float:
     """Of this process, its ended children, and its living descendants with theirs."""
-    ticks = sum(int(word) for stat in list(_family(root).values())[1:] for word in stat[11:15])
+    ticks = sum(int(word) for stat in list(family.values())[1:] for word in stat[11:15])
     times = os.times()
     living = ticks / os.sysconf("SC_CLK_TCK") if ticks else 0.0
     return time.process_time() + times.children_user + times.children_system + living
