@@ -129,8 +129,23 @@ def test_a_wait_costs_no_more_than_the_host_could_have_run_ahead(tmp_path):
     run.launch(10)
     found = stalls(tmp_path, run)
     assert found["synchronisation"].time_us == 1000 + 4
-    assert found["host"].time_us == 5000 + 10 - 1000
+    assert (found["host"].time_us, found["launches"].time_us) == (5000 - 1000, 10)
     assert found["host"].culprits[0].name == "write_log"
+
+
+@pytest.mark.parametrize(("name", "host"), [(None, 0), ("write_log", 600)])
+def test_a_slow_way_into_backward_is_launching(tmp_path, name, host):
+    run = Run()
+    run.launch(2)
+    run.spend(600, name)
+    forward = len(run.events)
+    with run.range("autograd::engine::evaluate_function: ConvolutionBackward0", "cpu_op"):
+        run.spend(700)
+        run.launch(2)
+    for it in run.events[forward:]:
+        it["tid"] += it["cat"] != "kernel"
+    found = {"launches": 0, "host": 0} | times(tmp_path, run)
+    assert found == pytest.approx({"launches": 1308 - host, "host": host}, abs=2)
 
 
 def test_loading_counts_only_while_the_device_is_idle(tmp_path):
@@ -215,6 +230,8 @@ def test_the_timeline_is_bounded_and_keeps_the_busy_time(tmp_path):
     run = Run()
     for at in range(3000):
         run.launch(5000 if at == 2999 else 2)
+    run.spend(50_000)
+    run.wait()
     picture = report_of(tmp_path, run).ranks[0].timeline
     stream, idle, thread = picture.lanes
     assert [lane.name for lane in picture.lanes] == ["stream 7", "idle", "thread 1"]
@@ -222,7 +239,7 @@ def test_the_timeline_is_bounded_and_keeps_the_busy_time(tmp_path):
     assert sum(bar.count for bar in stream.bars) == sum(bar.count for bar in thread.bars) == 3000
     assert sum(bar.duration_us for bar in stream.bars) == 2999 * 2 + 5000
     assert {bar.category for bar in idle.bars} == {"launches"}
-    assert all(bar.start_us + bar.duration_us <= picture.duration_us for bar in stream.bars)
+    assert max(bar.start_us + bar.duration_us for bar in stream.bars) == picture.duration_us
 
 
 def test_custom_and_compiled_operators_are_work_on_a_cpu(tmp_path):

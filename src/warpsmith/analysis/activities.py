@@ -22,6 +22,7 @@ ALLOCATION = re.compile(r"^(cu|cuda|hip)\w*(Malloc|Alloc|MemCreate|MemMap)").mat
 COMPILATION = re.compile(r"dynamo_timed|Module ?Load|Library ?Load|Lazy Function|autotun").search
 PROFILER = re.compile(r"Activity Buffer Request|Buffer Flush|Instrumentation").search
 ATEN = re.compile(r"^aten::").match
+DISPATCH = re.compile(r"^(aten::|autograd::engine::)").match
 # Of all operator events, those that are work themselves, rather than wrappers or old annotations.
 WORK = re.compile(r"^(?!autograd::|torch::autograd|_?c10d)\w+::|cpp_fused|Compiled Region").search
 STEP = re.compile(r"^ProfilerStep#").match

@@ -97,10 +97,10 @@ def of_device(trace: Trace) -> Idle:
     # Where no launch was recorded, ask the thread that made most of the others.
     main = np.bincount(trace.lane[launches if launches.any() else trace.of(*HOST)], minlength=1)
     threads = np.where(calls >= 0, trace.lane[calls], main.argmax())
-    launchers = _with_their_operators(trace, launches)
-    _charge_pauses(ledger, late, after, threads, launchers)
+    aten = trace.of(Kind.OPERATOR) & trace.named(activities.ATEN)
+    _charge_pauses(ledger, late, after, threads, _with_their_operators(trace, launches, aten))
     _charge_waits(ledger, late, launches)
-    _charge_slow_launches(ledger, late, threads, launchers)
+    _charge_slow_launches(ledger, late, threads, launches)
     _charge_the_rest(ledger, late, threads)
 
     idle = ledger.close()
@@ -148,9 +148,8 @@ def _copy_calls(trace: Trace, test: typing.Callable[[str], object]) -> np.ndarra
     return mask
 
 
-def _with_their_operators(trace: Trace, launches: np.ndarray) -> np.ndarray:
-    aten = Nest(trace, trace.of(Kind.OPERATOR) & trace.named(activities.ATEN))
-    operators, mask = _around(trace, aten, np.flatnonzero(launches)), launches.copy()
+def _with_their_operators(trace: Trace, launches: np.ndarray, among: np.ndarray) -> np.ndarray:
+    operators, mask = _around(trace, Nest(trace, among), np.flatnonzero(launches)), launches.copy()
     mask[operators[operators >= 0]] = True
     return mask
 
@@ -253,13 +252,31 @@ def _waiters(trace: Trace, rows: np.ndarray, times: np.ndarray) -> list[Share]:
 
 
 def _charge_slow_launches(
-    ledger: _Ledger, late: np.ndarray, threads: np.ndarray, launchers: np.ndarray
+    ledger: _Ledger, late: np.ndarray, threads: np.ndarray, launches: np.ndarray
 ) -> None:
-    """On a slow host, a library's operator can take most of a millisecond to launch its kernel."""
-    slow = late & (ledger.left > _LONGEST_LAUNCH_US) & (ledger.left < _TIME_SLICE_US)
-    if slow.any():
-        slow[slow] = _occupying(ledger, Nest(ledger.trace, launchers), slow, threads) >= 0
-        ledger.charge("launches", ledger.left * slow, [])
+    """On a slow host, PyTorch itself can take most of a millisecond to get to the next kernel: in
+    an operator that launches, or in handing over to autograd's thread and back."""
+    trace, gaps = ledger.trace, ledger.gaps
+    slow = late & (ledger.left > _LONGEST_LAUNCH_US)
+    if not slow.any() or not launches.any():
+        return
+    operators = trace.of(Kind.OPERATOR) & trace.named(activities.DISPATCH)
+    outermost = np.zeros(len(trace), bool)
+    outermost[Nest(trace, operators).outermost()] = True
+    launching = _with_their_operators(trace, launches, outermost)
+    inside = np.zeros(len(gaps))
+    inside[slow] = Spans.of(trace, launching).within(gaps.start[slow], gaps.end[slow])
+    ledger.charge("launches", inside * (inside < _TIME_SLICE_US), [])
+
+    handed = slow & (ledger.left < _TIME_SLICE_US)
+    starts, start, end = trace.start[launches], gaps.start[handed], gaps.end[handed]
+    earlier = trace.lane[launches][(np.searchsorted(starts, start) - 1).clip(min=0)]
+    # A range with no launch inside it is the user's own work.
+    ranges = np.flatnonzero(trace.of(Kind.ANNOTATION))
+    first, last = (np.searchsorted(starts, at[ranges]) for at in (trace.start, trace.end))
+    own = Spans.of(trace, ranges[first == last]).within(start, end)
+    handed[handed] = (threads[handed] != earlier) & (own <= _LONGEST_LAUNCH_US)
+    ledger.charge("launches", ledger.left * handed, [])
 
 
 def _charge_the_rest(ledger: _Ledger, late: np.ndarray, threads: np.ndarray) -> None:

@@ -17,7 +17,10 @@ _CATEGORIES[Kind.MEMSET] = "copy"
 
 
 def picture(trace: Trace, idle: Idle) -> Timeline:
-    duration = float(trace.end.max())
+    # The profiler waits for the device when it stops, which may be long after the program did.
+    work = ~trace.of(Kind.CALL, Kind.OVERHEAD)
+    shown = trace.start <= (trace.end[work] if work.any() else trace.end).max()
+    duration = float(trace.end[shown].max())
     slot = duration / SLOTS or 1.0
     on_device = trace.of(*DEVICE)
     lanes = _lanes(trace, np.flatnonzero(on_device), "stream", MOST_STREAMS, slot)
@@ -27,7 +30,7 @@ def picture(trace: Trace, idle: Idle) -> Timeline:
     ]
     lanes.append(Lane("idle" if on_device.any() else "between operators", bars))
     host = trace.of(Kind.OPERATOR, Kind.CALL)
-    rows = Nest(trace, host if host.any() else ~on_device).outermost()
+    rows = Nest(trace, shown & (host if host.any() else ~on_device)).outermost()
     return Timeline(duration, lanes + _lanes(trace, rows, "thread", MOST_THREADS, slot))
 
 

@@ -76,7 +76,7 @@ class _Decades:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if 100 <= value < 1e7 else f"{value:.3g}"
+    return f"{value:,.0f}" if 100 <= value < 1e9 else f"{value:.3g}"
 
 
 def _drawn(report: ProfileReport) -> list[OperationRecord]:
