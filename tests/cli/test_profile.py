@@ -98,3 +98,12 @@ def test_a_program_is_run_and_what_it_prints_stays_out_of_the_json(tmp_path):
     data = json.loads(call(tmp_path / "net.py", "--json", "--device", "cpu").stdout)
     assert data["findings"] and len(data["ranks"]) == 1
     assert [row["flops"] for row in data["operations"] if "mm" in row["name"]] == [2 * 64**3]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there the profiler's log is left alone")
+def test_the_profiler_does_not_complain_of_a_missing_gpu(monkeypatch):
+    monkeypatch.delenv("KINETO_LOG_LEVEL", raising=False)
+    code = "import torch, warpsmith; warpsmith.profile(torch.sin, (torch.ones(9),), steps=1)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
+    assert b".cpp:" not in result.stderr

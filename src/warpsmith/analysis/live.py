@@ -20,6 +20,7 @@ from warpsmith.analysis.operations import Tree
 from warpsmith.analysis.trace import files
 from warpsmith.analysis.trace.events import DEVICE, Trace
 from warpsmith.analysis.trace.stream import NotATrace
+from warpsmith.base import settings
 from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.measure import gradients, memory, state, timing, trees
 from warpsmith.report.profile import ProfileReport
@@ -45,6 +46,8 @@ def profile(
     """Without `tracing`, a GPU is timed by CUDA events, as it is where tracing sees nothing."""
     inputs, path = trees.as_arguments(inputs), None if save is None else Path(save).expanduser()
     _check(program, inputs, steps, path)
+    if not torch.cuda.is_available():  # which the profiler would log as an error
+        settings.quieten_profiler()
     report = ProfileReport(getattr(program, "__name__", None) or type(program).__name__)
     with tempfile.TemporaryDirectory(prefix="warpsmith-") as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\.(autograd\.)?profiler")

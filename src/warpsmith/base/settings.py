@@ -14,3 +14,8 @@ def cache_dir() -> Path:
         if os.path.isabs(parent):
             return Path(parent, "warpsmith")
     return Path(tempfile.gettempdir(), f"warpsmith-{os.getuid()}")
+
+
+def quieten_profiler() -> None:
+    """PyTorch's profiler reads the level of its log once, when it first starts."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # above all of its messages
