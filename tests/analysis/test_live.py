@@ -116,6 +116,21 @@ def test_a_saved_trace_gives_the_same_report(tmp_path, device, name):
         diagnose_files([tmp_path / "newer.json"])
 
 
+@pytest.mark.parametrize(
+    ("part", "key", "value"),
+    [("ceilings", "bytes_per_second", 0), ("operations", "flops", -5), (None, "steps", -1)],
+)
+def test_impossible_counts_are_refused(tmp_path, part, key, value):
+    path = tmp_path / "trace.json"
+    warpsmith.profile(torch.sin, (torch.ones(9),), steps=1, save=path)
+    whole = json.loads(path.read_text())
+    stored = whole["warpsmith"]
+    {None: stored, "operations": stored["operations"][0]}.get(part, stored["ceilings"])[key] = value
+    path.write_text(json.dumps(whole))
+    with pytest.raises(warpsmith.InputError, match="damaged"):
+        diagnose_files([path])
+
+
 def test_someone_elses_trace_is_counted_from_its_shapes(tmp_path):
     layer, x = nn.Linear(16, 24), torch.randn(8, 16, requires_grad=True)
     with torch.profiler.profile(record_shapes=True, acc_events=True) as profiler:
@@ -257,6 +272,7 @@ def test_cuda_events_stand_in_for_tracing():
         ({"inputs": torch.ones(2)}, "tuple of arguments"),
         ({"steps": 0}, "steps must be"),
         ({"save": "/no/such/folder/trace.json"}, "folder is missing"),
+        ({"save": "net.py"}, "has to end in .json or .json.gz"),
         ({"model": nn.Linear(3, 3)}, "Linear fails: RuntimeError"),
         ({"model": torch.argmax, "training": True}, "no result of argmax has a gradient"),
         ({"model": lambda x: None}, "ran no operation"),

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,17 @@ from warpsmith.report.profile import ProfileReport
 
 KEY, FORMAT = "warpsmith", 1
 _STORED = ("program", "device", "operations", "ceilings", "cores", "steps", "step_us", "notes")
+_NUMBERS, _LARGEST = (int, float), 1e100
+
+
+def require(path: Path) -> None:
+    """Raise now whatever would lose the trace after a long run."""
+    if not path.name.endswith((".json", ".json.gz")):  # so that a slip overwrites no program
+        raise InputError(f"cannot save to {path}: its name has to end in .json or .json.gz")
+    if path.exists() and not path.is_file():
+        raise InputError(f"cannot write {path}: it is not a plain file")
+    if not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: its folder is missing or read-only")
 
 
 def save(exported: Path, report: ProfileReport, path: Path) -> None:
@@ -58,10 +70,22 @@ def _restore(report: ProfileReport, trace: Trace) -> bool:
         )
     given = {key: stored[key] for key in _STORED if key in stored}
     found = record.from_data(ProfileReport, given, f"{trace.source}: {KEY}")
+    if not _is_possible(found):
+        raise InputError(f"{trace.source} is damaged: a stored count or ceiling is out of range")
     report.notes += found.notes
     for key in set(_STORED) - {"notes"}:
         setattr(report, key, getattr(found, key))
     return True
+
+
+def _is_possible(found: ProfileReport) -> bool:
+    positive = [found.steps, found.step_us]
+    if ceilings := found.ceilings:
+        positive += [ceilings.bytes_per_second, *ceilings.flops_per_second.values()]
+    others = (it for row in found.operations for it in vars(row).values() if type(it) in _NUMBERS)
+    return all(it is None or 0 < it < _LARGEST for it in positive) and all(
+        0 <= it < _LARGEST for it in others
+    )
 
 
 def _count(report: ProfileReport, trace: Trace) -> bool:

@@ -71,10 +71,8 @@ def _check(program: Any, inputs: trees.Arguments, steps: int | None, path: Path 
         raise InputError(f"expected a torch.nn.Module instance or a function, got {program!r:.80}")
     if steps is not None and (type(steps) is not int or steps < 1):
         raise InputError(f"steps must be a whole number from 1 up, got {steps!r}")
-    if path and (path.exists() and not path.is_file()):
-        raise InputError(f"cannot write {path}: it is not a plain file")
-    if path and not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: its folder is missing or read-only")
+    if path:
+        counted.require(path)
     if torch.autograd._profiler_enabled():
         raise InputError("PyTorch's profiler is running already: call this outside its block")
     for tensor in _tensors(program, inputs):

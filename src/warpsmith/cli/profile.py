@@ -52,8 +52,10 @@ def profile(
                 if len(sources) > 1:
                     raise InputError(f"{programs[0]} is no trace: give traces, or one program")
                 from warpsmith import api
-                from warpsmith.analysis import core_sweep
+                from warpsmith.analysis import core_sweep, counted
 
+                if save:
+                    counted.require(save.expanduser())
                 # The sweep goes first, while this process holds none of the device's memory.
                 request = flags.request(*inputs, training=training)
                 swept = (
