@@ -9,10 +9,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from built_traces import Run, write
 from torch import nn
 
 import warpsmith
-from warpsmith.analysis import ceilings, live, roofline
+from warpsmith.analysis import ceilings, live, region_work, roofline
 from warpsmith.analysis.diagnose import diagnose_files
 from warpsmith.analysis.operations import Tree
 from warpsmith.analysis.trace import files
@@ -76,6 +77,25 @@ def test_which_product_is_the_weights(weight_first, frozen):
     report = warpsmith.profile(function, (x,), training=True, steps=1)
     found = [row.shapes for row in report.operations if row.path == "weight gradient" and row.flops]
     assert found == ["6x50, 50x6"] * (not frozen)
+
+
+def test_a_recurrent_layer_makes_both_gradients_at_once():
+    x = torch.randn(5, 2, 8, requires_grad=True)
+    report = warpsmith.profile(nn.LSTM(8, 8), (x,), training=True, steps=1)
+    paths = {row.path for row in report.operations if "rnn_layer_backward" in row.name}
+    assert paths == ({"backward"} if torch.backends.mkldnn.is_available() else set())
+
+
+@pytest.mark.parametrize(("untraced", "region"), [(None, 3000), (5000, 3000), (1500, 1000)])
+def test_the_cost_of_recording_comes_off_a_region_of_many_operators(tmp_path, untraced, region):
+    run = Run()
+    run.spend(500, "aten::mm", "cpu_op")
+    with run.range("warpsmith::region"):
+        for _ in range(150):
+            run.spend(20, "aten::add", "cpu_op")
+    tree = Tree(files.read(write(tmp_path / "trace.json", run.events)))
+    rows = roofline.tally(tree, 1, roofline.Insight(untraced_us=untraced))
+    assert [it.record.time_us for it in rows] == [region, 500]
 
 
 def test_everything_is_left_as_it_was(device):
@@ -283,3 +303,45 @@ def test_bad_input(arguments, message):
     with pytest.raises(warpsmith.InputError, match=message):
         warpsmith.profile(**{"model": nn.ReLU(), "inputs": (torch.ones(2),), **arguments})
     assert not torch.autograd._profiler_enabled()
+
+
+def causal(scores, keep):
+    return scores.masked_fill(torch.ones_like(keep).triu(1), -torch.inf)
+
+
+MASKS = {
+    "causal": causal,
+    "stored": lambda scores, keep: scores.masked_fill(~keep, -torch.inf),
+    "padding": lambda scores, keep: scores.masked_fill(~keep[127], -torch.inf),
+}
+
+
+def masked_rows(mask, training=False, length=1100):
+    def masked(q, k, v, keep):
+        return F.softmax(MASKS[mask](q @ k.mT, keep), -1) @ v
+
+    keep = torch.ones(length, length, dtype=torch.bool).tril().triu(-200)
+    inputs = [torch.randn(2, length, 16, requires_grad=training) for _ in range(3)]
+    torch.compiler.reset()
+    fast = torch.compile(masked, backend="warpsmith", options={"rest": "aten", "tune_seconds": 0})
+    report = warpsmith.profile(fast, (*inputs, keep), training=training, steps=1)
+    rows = {row.path: row for row in report.operations if row.name.startswith("warpsmith::")}
+    visible = 2 * MASKS[mask](torch.zeros(length, length), keep).isfinite().sum().item()
+    return rows, visible, report.notes
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_a_masked_region_counts_its_visible_entries(mask):
+    rows, visible, notes = masked_rows(mask, training=mask == "causal")
+    # Two products of 16 terms, a maximum and a sum.
+    assert rows["forward"].flops == pytest.approx(visible * (2 * 2 * 16 + 2), rel=0.01)
+    assert not rows["forward"].flops_at_most and "upper bound" not in "".join(notes)
+    if mask == "causal":
+        assert rows["backward"].flops == pytest.approx(visible * 5 * 2 * 16, rel=0.05)
+
+
+def test_a_mask_that_is_not_read_gives_an_upper_bound(monkeypatch):
+    monkeypatch.setattr(region_work, "_LARGEST_MASK", 0)
+    rows, _, notes = masked_rows("stored")
+    assert (rows["forward"].flops, rows["forward"].flops_at_most) == (2 * 1100**2 * 66, True)
+    assert "is an upper bound" in notes[0]

@@ -127,7 +127,9 @@ def _record(
         trace = _traced(report, step, file, device.type == "cuda" and tracing)
         tree = Tree(trace)
         insight = roofline.Insight(survey.match(seen, tree), _InputShares(device))
-        if device.type == "cuda" and not trace.of(*DEVICE).any():
+        if device.type == "cpu":
+            insight.untraced_us = report.step_us * steps
+        elif not trace.of(*DEVICE).any():
             insight.elapsed = _by_events(step, tree, report.step_us / 1e6)
             report.notes.append(
                 "Activity tracing saw no kernels, so operations were timed with CUDA events. That "

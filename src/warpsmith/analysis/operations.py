@@ -34,6 +34,7 @@ class Operation:
     node: int = -1  # the row of the autograd node around it
     in_optimizer: bool = False
     whole: bool = True  # False for time that is in the row's event but in no operation
+    events: int = 0  # on a CPU, the operators that it is made of
     kernels: list[tuple[str, float]] = field(default_factory=list)
 
 
@@ -78,6 +79,7 @@ class Tree:
         for row, operation in self._owners(busy):
             name, parent = self.names[row], self.parents[row]
             working[row] |= parent >= 0 and working[parent]
+            operation.events += 1
             if operation.whole and operation.row == row:
                 operation.time_us = elapsed(row) if elapsed else self.durations[row]
                 if working[row] or not name.startswith("aten::"):

@@ -85,6 +85,8 @@ def _of_node(tree: Tree, name: str, inside: list[Operation], edges: Edges | None
     kinds = {edge.to_weight for edge in edges if edge}
     if len(kinds) < 2:
         return [WEIGHT if True in kinds else INPUT] * len(inside)
+    if "Rnn" in name:  # a library's whole layer, in one operation
+        return ["backward"] * len(inside)
     product, order = _PRODUCTS.get(name, ("", ()))
     turns = [edge for at in order if at < len(edges) and (edge := edges[at])]
     if sum(it.name == product for it in inside) != len(turns):

@@ -8,11 +8,13 @@ from warpsmith.analysis import operands, paths, work
 from warpsmith.analysis.operations import INDUCTOR_KERNEL, OVERHEAD, REGION, Operation, Tree
 from warpsmith.analysis.work import Work
 from warpsmith.report.profile import Bound, Ceilings, OperationRecord, Pass
+from warpsmith.report.terminal import short
 
 MOST_ROWS = 5000
 _MOST_KERNELS = 8  # that a row names
 _SURE_SHARE = 0.5  # of the bandwidth: with unknown arithmetic, less says nothing of the bound
 _NAMED_SHARE = 0.9  # of a convolution's backward time, in kernels whose names tell their path
+_MANY_EVENTS, _MOST_DISCOUNT = 100, 0.9
 _NO_PRODUCTS = ("triton_poi", "triton_red", "triton_per")
 
 
@@ -36,6 +38,7 @@ class Insight:
     notes: Mapping[int, Note] = field(default_factory=dict)
     input_share: Callable[[list[Any]], float | None] = lambda arguments: None
     elapsed: Callable[[int], float] | None = None
+    untraced_us: float | None = None  # on a CPU, what all the steps take without the profiler
 
 
 @dataclass
@@ -50,6 +53,8 @@ def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Co
     """Alike calls together, for one step, the longest first."""
     insight, blank = insight or Insight(), Note()
     operations = tree.operations(insight.elapsed)
+    if insight.untraced_us:
+        _discount(operations, insight.untraced_us)
     on_paths = paths.assign(tree, operations, lambda row: insight.notes.get(row, blank).edges)
     groups: dict[tuple[Any, ...], Counted] = {}
     for operation, path in zip(operations, on_paths):
@@ -91,15 +96,37 @@ def remarks(rows: Sequence[OperationRecord]) -> list[str]:
     total, notes = sum(row.time_us for row in rows), []
     if (missing := [row for row in rows if row.flops is None]) and total:
         share = sum(row.time_us for row in missing) / total
-        names = ", ".join(list(dict.fromkeys(f"{row.name:.60}" for row in missing))[:3])
         if share >= 0.02:
             notes.append(
                 f"For {share:.0%} of the operations' time, the arithmetic could not be counted "
-                f"({names}). Such rows have a bound only where their bytes explain their time."
+                f"({_some_names(missing)}). Such rows have a bound only where their bytes explain "
+                "their time."
             )
+    if bounded := [row for row in rows if row.flops_at_most]:
+        notes.append(
+            f"The arithmetic of {_some_names(bounded)} is an upper bound: masked tiles are "
+            "skipped, and how many is not known."
+        )
     if any(row.name.startswith(INDUCTOR_KERNEL) and row.bytes for row in rows):
         notes.append("The bytes of Inductor's kernels are estimates: each buffer once, whole.")
     return notes
+
+
+def _discount(operations: Sequence[Operation], untraced_us: float) -> None:
+    """On a CPU, recording each operator slows an operation made of many, such as a fused region.
+
+    Whatever the operations take beyond the whole untraced run is taken off those, by their events.
+    """
+    excess = sum(it.time_us for it in operations) - untraced_us
+    slowed = [it for it in operations if it.events >= _MANY_EVENTS] * (excess > 0)
+    events = sum(it.events for it in slowed)
+    for operation in slowed:
+        share = excess * operation.events / events
+        operation.time_us -= min(share, _MOST_DISCOUNT * operation.time_us)
+
+
+def _some_names(rows: Sequence[OperationRecord]) -> str:
+    return ", ".join(list(dict.fromkeys(short(row.name, 60) for row in rows))[:3])
 
 
 def _judged(row: OperationRecord, unit: str, ceilings: Ceilings) -> OperationRecord:
@@ -186,6 +213,7 @@ def _add(
     if done:
         row.bytes = (row.bytes or 0.0) + done.bytes
         row.flops = None if done.flops is None else (row.flops or 0.0) + done.flops
+        row.flops_at_most |= done.at_most
     for name, _ in operation.kernels:
         belongs = share == 1 or paths.of_kernel(name) in (path, None)
         if belongs and name not in row.kernels and len(row.kernels) < _MOST_KERNELS:

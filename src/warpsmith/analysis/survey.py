@@ -53,7 +53,7 @@ class Survey:
 class _Mark:
     module: str = ""
     source: str = ""
-    work: Work | None = None  # of the region that has just run
+    work: Callable[[], Work] | None = None  # counts that of the region that has just run
 
 
 def take(step: Callable[[], object], program: Any) -> Survey:
@@ -211,9 +211,9 @@ def _read(roots: Sequence[Any], marks: list[_Mark], edges: dict[int, Edges]) -> 
                 note.made = (note.made or 0) + event.extra_fields.alloc_size
         elif event.tag == _EventType.TorchOp and event.name.startswith(_MARK):
             now = marks[int(event.name.removeprefix(_MARK))]
-            for name, note in around if now.work else ():
-                if name.startswith(REGION):
-                    note.work, note.source = now.work, now.source
+            for name, note in around:
+                if now.work and name.startswith(REGION):
+                    note.work, note.source = now.work(), now.source
         elif event.tag == _EventType.TorchOp:
             name, fields = event.name, event.extra_fields
             if is_node := name.startswith(NODE):

@@ -21,6 +21,7 @@ class Work:
     bytes: float
     dtype: str = ""
     matrix: bool = False  # whether matrix units can do its arithmetic
+    at_most: bool = False  # `flops` includes work that a mask may spare
 
 
 @dataclass(frozen=True)

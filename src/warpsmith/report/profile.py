@@ -63,6 +63,7 @@ class OperationRecord:
     calls: int = 1
     time_us: float = 0.0
     flops: float | None = None
+    flops_at_most: bool = False  # `flops` includes work that a mask may spare
     bytes: float | None = None  # the least that it must move
     bytes_per_second: float | None = None
     flops_per_second: float | None = None

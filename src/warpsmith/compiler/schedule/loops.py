@@ -173,6 +173,7 @@ class FoldLoops:
     def _skipping(self, skipping: Skipping) -> None:
         scope, span, kernel = self.scope, skipping.span, self.scope.kernel
         kernel.skips, kernel.rows_lighten = True, skipping.rows_lighten
+        kernel.masks.append(skipping.visible)
         kernel.watched += [t for t in skipping.watched if t not in kernel.watched]
         kernel.summarises |= skipping.from_data
         kernel.mention("masked tiles skipped" + " by a run-time summary" * skipping.from_data)

@@ -36,6 +36,7 @@ class Skipping:
     from_data: bool
     watched: list[Expr]  # the proof needs these states to end up finite in every block
     rows_lighten: bool
+    visible: Expr
 
 
 @dataclass
@@ -80,7 +81,8 @@ def plan_skipping(fold: Fold, summaries: Summaries, watch: bool = False) -> Skip
     proofs = [unchanged(fold, m.hidden, hidden if m.added else anywhere, largest) for m in masks]
     unmasked = {expr: value for mask in masks for expr, value in mask.unmasked.items()}
     lighten = _rows_lighten(span, masks[0].visible, fold.axis, summaries.sizes)
-    return Skipping(span, unmasked, build.every(proofs), from_data, watched, lighten)
+    visible = build.every(mask.visible for mask in masks)
+    return Skipping(span, unmasked, build.every(proofs), from_data, watched, lighten, visible)
 
 
 def _rows_lighten(span: Span, visible: Expr, axis: Expr, sizes: Sizes) -> bool:

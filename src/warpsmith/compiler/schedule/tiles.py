@@ -119,6 +119,7 @@ class Kernel:
     grouped: bool = True  # a product's blocks run in groups, for the cache
     skips: bool = False  # it leaves out masked tiles
     rows_lighten: bool = False  # and more of them in later rows; under most masks it is fewer
+    masks: list[Expr] = field(default_factory=list)  # what is visible, in each loop that skips
     summarises: bool = False  # it needs a summary of a mask for that
     watched: list[Expr] = field(default_factory=list)  # its proofs take these states to be finite
     bands: Bands | None = None  # it stores partial results for each block of rows
