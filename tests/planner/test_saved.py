@@ -38,6 +38,11 @@ def test_a_plan_loads_onto_other_weights_without_a_search(path, text, monkeypatc
     assert json.loads(path.read_text())["body"]["choices"] == body["choices"]
 
 
+def test_a_plan_holds_no_code(text):
+    (plan,) = (it for it in json.loads(text)["body"]["report"]["plans"] if it["regions"])
+    assert plan["regions"][0]["kernels"] and "def " not in text
+
+
 @pytest.mark.parametrize(
     ("damage", "words"),
     [

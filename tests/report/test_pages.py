@@ -246,8 +246,9 @@ def test_both_commands_draw_a_program(visit, tmp_path, device, mode):
     assert tab.locator("#roofline circle").count() > 3
     found, tab = run("optimize", "--plans", "warpsmith")
     plan = next(plan for plan in found["plans"] if plan["name"] == "warpsmith")
-    sources = [kernel["source"].strip() for it in plan["regions"] for kernel in it["kernels"]]
-    assert [shown.strip() for shown in tab.locator("pre").all_text_contents()] == sources
-    assert sources and all("def " in source for source in sources)
+    names = [kernel["name"] for it in plan["regions"] for kernel in it["kernels"]]
+    sources = zip(names, tab.locator("pre").all_text_contents(), strict=True)
+    assert names and all(f"def {name}(" in source for name, source in sources)
+    assert tab.locator("#roofline svg:has(circle)").count() == 2
     titles = tab.locator("#timeline h3").all_text_contents()
     assert titles == ["Before: eager", "After: warpsmith"]

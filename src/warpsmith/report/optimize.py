@@ -21,7 +21,7 @@ class KernelRecord:
     why: str
     schedule: str
     fallback: str | None = None  # why the preferred emitter was not used
-    source: str = field(default="", repr=False)
+    source: str = field(default="", repr=False, compare=False, metadata=record.NOT_STORED)
 
 
 @dataclass

@@ -10,13 +10,15 @@ from typing import Any, TypeVar
 from warpsmith.base.errors import InputError
 
 FORMAT = 1
+NOT_STORED = {"stored": False}  # the metadata of a field that JSON leaves out
 Record = TypeVar("Record")
 
 
 def to_data(value: Any) -> Any:
     """Dataclasses as dicts, and so on down. JSON has no infinity or NaN: they become None."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        stored = (field for field in dataclasses.fields(value) if field.metadata != NOT_STORED)
+        value = {field.name: getattr(value, field.name) for field in stored}
     if isinstance(value, dict):
         return {key: to_data(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
