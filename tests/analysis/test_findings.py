@@ -4,8 +4,9 @@ import pytest
 from built_traces import ADD, ALL_REDUCE, PRODUCT, Run, report_of, write
 
 from warpsmith.analysis import findings
-from warpsmith.analysis.diagnose import diagnose_files
-from warpsmith.report.profile import Ceilings, CoresRecord, OperationRecord
+from warpsmith.analysis.diagnose import diagnose, diagnose_files
+from warpsmith.analysis.trace import files
+from warpsmith.report.profile import Ceilings, CoresRecord, OperationRecord, ProfileReport
 
 STEPS = {
     "memory": lambda run: (run.launch(300), run.launch(100, PRODUCT)),
@@ -68,6 +69,32 @@ def test_gaps_that_the_profiler_made_are_discounted(tmp_path):
     report.steps, report.step_us = 20, 40.0
     found = {it.cause: it.stake_us for it in findings.rank(report)}
     assert found == pytest.approx({"memory": 30, "launches": 10})
+    live = ProfileReport("step", steps=20, step_us=40.0)
+    (note,) = diagnose(live, [files.read(tmp_path / "0.json")]).notes
+    assert "a step took 96.5 us, and without it 40.0 us" in note
+
+
+@pytest.mark.parametrize(("kernel", "small"), [(2, True), (30, False)])
+def test_only_small_kernels_are_called_small(tmp_path, kernel, small):
+    run = Run()
+    for _ in range(20):
+        run.spend(90)
+        run.launch(kernel)
+    first = report_of(tmp_path, run).findings[0]
+    assert (first.cause, "CUDA graphs" in first.remedy) == ("launches", True)
+    assert ("small" in first.summary) == ("resident" in first.remedy) == small
+
+
+def test_fusing_is_advised_only_where_there_is_something_to_fuse(tmp_path):
+    report = report_of(tmp_path, repeated("memory"))
+    report.steps, report.ceilings = 20, Ceilings("GPU", 3e12, {}, 2.0)
+    copy = OperationRecord("copy_", time_us=400, bytes=1e9, bound="memory", bound_us=333.0)
+    report.operations = [copy]
+    assert findings.rank(report)[0].feature is None
+    copy.calls = 2
+    assert findings.rank(report)[0].feature == "optimize"
+    copy.name = "warpsmith::region_0"
+    assert "warpsmith's kernels already" in findings.rank(report)[0].remedy
 
 
 @pytest.mark.parametrize(

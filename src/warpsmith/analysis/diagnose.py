@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from warpsmith.analysis import counted, findings, ranks
+from warpsmith.analysis import counted, findings, ranks, stakes
 from warpsmith.analysis.summary import summarise
 from warpsmith.analysis.trace import files
 from warpsmith.analysis.trace.events import DEVICE, Trace
 from warpsmith.report.profile import ProfileReport
+from warpsmith.report.terminal import duration
 
 MOST_TIMELINES = 16
+_SLOWED = 1.2  # times the untraced step
 
 
 def diagnose(report: ProfileReport, traces: Iterable[Trace]) -> ProfileReport:
@@ -40,6 +42,7 @@ def diagnose(report: ProfileReport, traces: Iterable[Trace]) -> ProfileReport:
             f"There are no device events in {which}, so the report is on the host alone. If the "
             "program uses a GPU, record with ProfilerActivity.CUDA."
         )
+    report.notes += _slowing(report)
     report.device = report.device or next((it.device for it in report.ranks if it.device), None)
     report.findings = findings.rank(report)
     return report
@@ -50,6 +53,20 @@ def diagnose_files(paths: Sequence[Path], progress: files.Progress | None = None
     name = str(paths[0]) + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
     report = ProfileReport(name)
     return diagnose(report, counted.attach(report, files.read_all(paths, report.notes, progress)))
+
+
+def _slowing(report: ProfileReport) -> list[str]:
+    if not report.step_us or not report.steps:
+        return []
+    ranks = stakes.compared_ranks(report)
+    recorded = stakes.whole(stakes.of_ranks(ranks, report.steps))
+    if recorded < _SLOWED * report.step_us:
+        return []
+    return [
+        f"Under the profiler a step took {duration(recorded)}, and without it "
+        f"{duration(report.step_us)}. The findings allow for that; idle times and the timeline "
+        "are as recorded."
+    ]
 
 
 def _remarks(trace: Trace) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpsmith.analysis import activities, stakes
+from warpsmith.analysis.operations import REGION
 from warpsmith.analysis.summary import SHORT_KERNEL_US, SHORT_OPERATOR_US
 from warpsmith.report.profile import Cause, Finding, OperationRecord, ProfileReport, Share
 from warpsmith.report.terminal import duration, short
@@ -14,6 +15,7 @@ MOST_FINDINGS = 5
 LEAST_SHARE = 0.03
 _NEAR_THE_BOUND = 1.5  # times the time that the bound allows
 _SATURATED = 0.9  # of the cores available
+_FUSED_ALREADY = "These are warpsmith's kernels already: what is left is less work, or fewer bits."
 
 
 @dataclass
@@ -63,8 +65,15 @@ def rank(report: ProfileReport) -> list[Finding]:
             break
         case = _Case(report, cause, stake, stake.time_us / whole)
         said = _WORDS[cause](case)
+        if cause in ("memory", "compute") and said.feature and _is_fused(case.rows):
+            said = said._replace(remedy=_FUSED_ALREADY, feature=None)
         found.append(Finding(cause, *said[:3], stake.time_us, case.share, said.feature, said.rank))
     return found
+
+
+def _is_fused(rows: list[OperationRecord]) -> bool:
+    fused = sum(row.time_us for row in rows if row.name.startswith(REGION))
+    return 2 * fused > sum(row.time_us for row in rows)
 
 
 def _many(count: float, noun: str) -> str:
@@ -103,7 +112,7 @@ def _memory(case: _Case) -> _Words:
         summary = f"{case.unit.title()}s that memory bandwidth usually bounds take {case.part}."
         return _Words(summary, _by_names(case), remedy, "optimize")
     first, ceilings = rows[0], case.report.ceilings
-    evidence = _row(first)
+    summary, evidence = f"Operations bound by memory take {case.part}.", _row(first)
     if first.bytes_per_second:
         evidence += f" at {first.bytes_per_second / 1e9:,.0f} GB/s"
         evidence += f", of a measured {ceilings.bytes_per_second / 1e9:,.0f}" if ceilings else ""
@@ -112,7 +121,10 @@ def _memory(case: _Case) -> _Words:
     if (distance := _distance(rows)) and distance > _NEAR_THE_BOUND:
         evidence += f" They take {distance:.1f} times what that needs."
         remedy += " So far from the bound, look also for strided access or too little parallelism."
-    return _Words(f"Operations bound by memory take {case.part}.", evidence, remedy, "optimize")
+    elif sum(row.calls for row in case.report.operations if row.bytes) == 1:
+        alone = "It is near the ceiling with nothing to fuse: move less, or use a narrower dtype."
+        return _Words(summary, evidence, alone)
+    return _Words(summary, evidence, remedy, "optimize")
 
 
 def _compute(case: _Case) -> _Words:
@@ -130,9 +142,13 @@ def _compute(case: _Case) -> _Words:
     evidence += "."
     wide = case.on_device and first.dtype in ("float32", "float64")
     hint = f" The largest is in {first.dtype}: tensor cores are fastest in 16 bits." * wide
-    if (distance := _distance(rows)) and distance > _NEAR_THE_BOUND:
+    if distance := _distance(rows):
         evidence += f" Together they take {distance:.1f} times what their arithmetic needs."
-        remedy = "warpsmith.optimize searches for faster kernels. Multiples of 64 suit the tiles."
+    if distance and distance > _NEAR_THE_BOUND:
+        remedy = (
+            "Sizes that are multiples of 64 suit the tiles. warpsmith.optimize writes kernels for "
+            "attention and the like, and leaves plain products to the libraries."
+        )
         return _Words(summary, evidence, remedy + hint, "optimize")
     return _Words(summary, evidence, f"They are near the device's ceiling, so {less}.{hint}")
 
@@ -164,19 +180,34 @@ def _launches(case: _Case) -> _Words:
         return _Words(
             f"The overhead of small operations takes {case.part}.", evidence, remedy, "optimize"
         )
-    launches = [item for rank in case.report.ranks for item in rank.launches.items()]
-    graphs = sum(count for name, count in launches if activities.GRAPH_LAUNCH(name))
-    singly = sum(count for _, count in launches) - graphs
-    if graphs and 2 * singly < sum(rank.kernels for rank in case.report.ranks):
+    if case.report.step_us and stake.idle_us:
+        evidence += f" This is of the {duration(case.report.step_us)} that a step takes untraced."
+    summary = f"Launching many small kernels takes {case.part}."
+    if _mostly_graphs(case.report):
         remedy = (
-            "Most kernels already come from graphs, so make fewer: warpsmith.optimize fuses them."
+            "Most kernels already come from graphs, so make fewer or overlap them: "
+            "warpsmith.optimize fuses them, and tries independent branches on several streams."
+        )
+    elif 2 * stake.events < stake.gaps:
+        summary = f"The GPU waits for the host to launch its next kernel for {case.part}."
+        remedy = (
+            "The host is slower than these kernels: use a larger batch, or warpsmith.optimize, "
+            "which tries replaying them as CUDA graphs, in training too."
         )
     else:
         remedy = (
-            "warpsmith.optimize fuses small operations, and can replay the rest as a CUDA graph. "
-            "Where shapes or control flow vary, warpsmith.resident runs them without a launch each."
+            "warpsmith.optimize fuses small operations, and tries the rest as CUDA graphs, one for "
+            "each shape. Where shapes keep changing or Python picks each operation, "
+            "warpsmith.resident runs those on tiny tensors without a launch each."
         )
-    return _Words(f"Launching many small kernels takes {case.part}.", evidence, remedy, "optimize")
+    return _Words(summary, evidence, remedy, "optimize")
+
+
+def _mostly_graphs(report: ProfileReport) -> bool:
+    launches = [item for rank in report.ranks for item in rank.launches.items()]
+    graphs = sum(count for name, count in launches if activities.GRAPH_LAUNCH(name))
+    singly = sum(count for _, count in launches) - graphs
+    return bool(graphs) and 2 * singly < sum(rank.kernels for rank in report.ranks)
 
 
 def _synchronisation(case: _Case) -> _Words:
@@ -317,7 +348,9 @@ def _host(case: _Case) -> _Words:
         evidence += f" The host is in {_listed(culprits)}."
     remedy = "Move that work to the device or to another process, or do it less often."
     if 2 * named < case.stake.idle_us:
-        remedy += " Most of it has no name here: use record_function, or with_stack=True."
+        naming = "record_function" + ", or with_stack=True" * (not case.report.steps)
+        remedy += f" Most of it has no name here: use {naming}."
+        remedy += " Freeing large tensors shows here too." * (not case.on_device)
     elif culprits and activities.ALLOCATION(culprits[0].name):
         remedy = (
             "Keep shapes steady and drop empty_cache, or set the allocator's expandable_segments."
