@@ -322,8 +322,8 @@ class Match:
             return problem.verifier(draws=0)
 
         def judge(name: str, function: Function) -> Verdict:
-            if name == "reduce-overhead" and not problem.training:  # its next call overwrites it
-                return example().check(lambda *xs, **named: trees.cloned(function(*xs, **named)))
+            if name == "reduce-overhead":  # its next call overwrites a result
+                function = _copying(function)
             if name != OURS or problem.contest:
                 verdict = example().check(function)
                 if verdict.random and not verdict and not verdict.out_of_memory:
@@ -348,6 +348,10 @@ class Match:
             if not point or entry.verified is None:
                 memory.release()
         example.cache_clear()
+
+
+def _copying(function: Function) -> Function:
+    return lambda *args, **named: trees.replaced(function(*args, **named), torch.clone)
 
 
 def _record(kernel: KernelInfo) -> KernelRecord:
