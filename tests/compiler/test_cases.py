@@ -73,6 +73,15 @@ def test_through_optimize(case, device):
     assert_holds(case, fast, model, inputs)
 
 
+def test_through_a_graph_on_streams(case, graph_device):
+    """The CPU's kernels read values on the host, so the stand-in replays eager's."""
+    name = "warpsmith+streams" if graph_device.type == "cuda" else "eager+streams"
+    inputs = [copied(x, graph_device) for x in case.get_inputs()]
+    model = fresh_model(case, graph_device)
+    fast = warpsmith.optimize(model, inputs, budget=30, plans=[name])
+    assert_holds(case, fast, model, inputs)
+
+
 @pytest.mark.gpu
 def test_addresses_past_32_bits():
     case = importlib.import_module("cases.int32_index_overflow")

@@ -171,6 +171,36 @@ def test_a_read_beyond_an_argument_is_not_given_a_copy(graph_device):
     assert "as_strided" in fast.report.plan("eager+graph").reason
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_generate(graph_device, cache):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=99, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(graph_device).eval()
+    prompt = torch.randint(3, 99, (1, 5), device=graph_device)
+    fast = warpsmith.optimize(model, {"input_ids": prompt}, plans=["eager+streams"])
+    settings = {"max_new_tokens": 12, "min_new_tokens": 12, "cache_implementation": cache}
+    settings |= {"do_sample": False, "disable_compile": True}
+    for _ in range(3):
+        assert_close(fast.generate(prompt, **settings), model.generate(prompt, **settings))
+    assert fast._warpsmith.plan.captured.replays
+
+
+@GPU
+def test_inductors_dropout_draws_anew_in_each_replay():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5)).cuda().train()
+    x = torch.randn(32, 64, device="cuda")
+    fast = warpsmith.optimize(model, (x,), plans=["warpsmith+inductor+streams"], training=True)
+    graphs, masks = fast._warpsmith.plan.captured, []
+    before = graphs.replayed
+    for _ in range(3):
+        (gradient,) = torch.autograd.grad((y := fast(x)).sum(), model[0].bias)
+        masks.append(y != 0)
+        assert_close(gradient, 2.0 * masks[-1].sum(0))
+    assert graphs.replayed == before + 3 and not torch.equal(*masks[1:])
+
+
 def test_a_cpu_has_no_graphs():
     fast = warpsmith.optimize(torch.sin, (torch.ones(3),), plans=["eager", "warpsmith+graph"])
     assert fast.report.plan("warpsmith+graph").reason == "CUDA graphs need a GPU"
