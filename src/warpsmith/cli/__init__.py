@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import warpsmith
-from warpsmith.cli import bench, compile, doctor, optimize, profile
+from warpsmith.cli import bench, compile, doctor, kernelbench, optimize, profile
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -15,6 +15,7 @@ app = typer.Typer(
 )
 for command in (optimize.optimize, profile.profile, compile.compile, bench.bench, doctor.doctor):
     app.command()(command)
+app.add_typer(kernelbench.app, name="kernelbench")
 
 
 def _version(asked: bool) -> None:

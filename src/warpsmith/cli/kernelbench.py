@@ -1,0 +1,5 @@
+"""The `kernelbench` group. Each of its commands has its own file."""
+
+import typer
+
+app = typer.Typer(no_args_is_help=True, help="Generate, judge and score KernelBench solutions.")

@@ -1,0 +1,1 @@
+"""KernelBench (arXiv 2502.10517): problems, run folders, the judge, scores and generation."""

@@ -1,0 +1,199 @@
+"""The run folder: the only link between generating, judging and scoring.
+
+    run.json                                        the format and the level
+    problems/level<L>/<id>_<Name>.py                the problems of this run
+    level_<L>_problem_<P>_sample_<S>_kernel.py      solutions, as in KernelBench
+    verdicts/<protocol>/<that name>.json            one for each judged solution
+    eval_results.json, baseline_time_*.json         KernelBench's files, made from the verdicts
+
+As in KernelBench, a folder holds one level. Each file is written aside and renamed, so a kill
+loses only the work in hand, and shards merge by copying their folders over one another.
+"""
+
+import dataclasses
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from warpsmith.base import cache
+from warpsmith.base.errors import InputError
+from warpsmith.kernelbench import problems as problem_files
+from warpsmith.kernelbench.problems import Problem
+from warpsmith.kernelbench.verdict import Protocol, Rules, Stats, Verdict
+from warpsmith.report.record import from_data, to_data
+
+FORMAT = 1
+RESULTS = "eval_results.json"
+BASELINES = {
+    "eager": "baseline_time_torch.json",
+    "torch_compile": "baseline_time_torch_compile_inductor_default.json",
+}
+_SOLUTION = re.compile(r"level_(\d+)_problem_(0|[1-9]\d*)_sample_(0|[1-9]\d*)_kernel\.py")
+Key = tuple[int, int]  # a problem's id and a sample's
+
+
+def write_file(path: Path, text: str) -> None:
+    """A reader sees the whole file or the one before it, whenever the writer dies."""
+    aside = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with aside.open("w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            aside.replace(path)
+        finally:
+            aside.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_file(path, json.dumps(to_data(data), indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of the project's own files, in this version's format."""
+    try:
+        data = json.loads(problem_files.read_source(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is not JSON ({error}): delete it to have it made again") from None
+    if (found := data.get("format") if isinstance(data, dict) else None) != FORMAT:
+        raise InputError(f"{path} has format {found}, and this warpsmith reads format {FORMAT}")
+    return data
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    path: Path
+    level: int
+
+    @classmethod
+    def open(cls, path: Path, level: int | None = None) -> "Run":
+        """Without `level`, it is read from run.json or the solutions' names. Writes nothing."""
+        levels = {int(m[1]) for m in _solutions(path)}
+        if (path / "run.json").exists():
+            levels = {from_data(int, read_json(path / "run.json").get("level"), "run.json's level")}
+        if level is not None and levels and level not in levels:
+            raise InputError(f"{path} holds level {min(levels)}: give level {level} its own folder")
+        if level is None and not levels:
+            raise InputError(f"{path} is not a run folder: it has no run.json and no solutions")
+        if level is None and len(levels) > 1:
+            raise InputError(f"{path} has solutions of several levels: choose one with --level")
+        return cls(path, min(levels) if level is None else level)
+
+    def add_problems(self, problems: Iterable[Problem]) -> None:
+        """Make the folder if need be, and keep a copy of each problem in it."""
+        write_json(self.path / "run.json", {"format": FORMAT, "level": self.level})
+        kept = {problem.id: problem for problem in self.problems()}
+        for problem in problems:
+            if (old := kept.get(problem.id)) is None:
+                write_file(self._problems / problem.name, problem.code)
+            elif old.code.splitlines() != problem.code.splitlines():
+                raise InputError(
+                    f"{self._problems / old.name} differs from the problem given now: "
+                    "delete it, or use another run folder"
+                )
+
+    def problems(self) -> list[Problem]:
+        """Those that a score is a share of."""
+        held = any(self._problems.glob("*.py"))
+        return problem_files.load(self._problems, self.level) if held else []
+
+    def solution_path(self, problem: int, sample: int) -> Path:
+        return self.path / f"level_{self.level}_problem_{problem}_sample_{sample}_kernel.py"
+
+    def solutions(self) -> list[Key]:
+        found = _solutions(self.path)
+        return sorted((int(m[2]), int(m[3])) for m in found if int(m[1]) == self.level)
+
+    def solution(self, problem: int, sample: int) -> str:
+        return self.solution_path(problem, sample).read_text("utf-8", errors="replace")
+
+    def save_solution(self, problem: int, sample: int, code: str) -> None:
+        write_file(self.solution_path(problem, sample), code)
+
+    def save_verdict(
+        self, problem: Problem, sample: int, code: str, rules: Rules, verdict: Verdict
+    ) -> None:
+        """`code` is the solution that was judged. The verdict counts while the file holds it."""
+        record = {"format": FORMAT, "judged": _digest(problem, code), "rules": rules}
+        path = self._verdict_path(problem.id, sample, rules.protocol)
+        write_json(path, {**record, "verdict": verdict})
+
+    def judged(self, protocol: Protocol) -> dict[Key, tuple[Rules, Verdict]]:
+        """Each verdict that is about the present files, with the rules that it was given under."""
+        problems, found = {problem.id: problem for problem in self.problems()}, {}
+        for key in self.solutions():
+            path = self._verdict_path(*key, protocol)
+            if key[0] in problems and path.exists():
+                data = read_json(path)
+                if data.get("judged") == _digest(problems[key[0]], self.solution(*key)):
+                    rules = from_data(Rules, data.get("rules"), f"{path}: rules")
+                    found[key] = rules, from_data(Verdict, data.get("verdict"), f"{path}: verdict")
+        return found
+
+    def verdicts(self, protocol: Protocol) -> dict[Key, Verdict]:
+        return {key: verdict for key, (_, verdict) in self.judged(protocol).items()}
+
+    def export(self, protocol: Protocol) -> None:
+        """Write KernelBench's own files from this protocol's verdicts."""
+        names = {problem.id: problem.name for problem in self.problems()}
+        verdicts = self.verdicts(protocol)
+        results: dict[str, list[dict[str, Any]]] = {}
+        for (problem, sample), verdict in verdicts.items():
+            results.setdefault(str(problem), []).append(_entry(sample, verdict))
+        write_json(self.path / RESULTS, results)
+        for peer, file in BASELINES.items():
+            times = {
+                names[problem]: _stats(getattr(verdict, peer), verdict)
+                for (problem, _), verdict in reversed(verdicts.items())
+                if getattr(verdict, peer)
+            }
+            if times:
+                write_json(self.path / file, {f"level{self.level}": dict(sorted(times.items()))})
+            else:
+                (self.path / file).unlink(missing_ok=True)
+
+    @property
+    def _problems(self) -> Path:
+        return self.path / "problems" / f"level{self.level}"
+
+    def _verdict_path(self, problem: int, sample: int, protocol: Protocol) -> Path:
+        name = self.solution_path(problem, sample).with_suffix(".json").name
+        return self.path / "verdicts" / protocol / name
+
+
+def _solutions(folder: Path) -> list[re.Match[str]]:
+    files = (path for path in folder.glob("level_*.py") if path.is_file())
+    return [match for path in files if (match := _SOLUTION.fullmatch(path.name))]
+
+
+def _digest(problem: Problem, code: str) -> str:
+    return cache.digest(*("\n".join(text.splitlines()) for text in (problem.code, code)))
+
+
+def _entry(sample: int, verdict: Verdict) -> dict[str, Any]:
+    stats = _stats(verdict.runtime, verdict)
+    ours = {"protocol": verdict.protocol, "reason": verdict.reason, "hardware": verdict.device}
+    return {
+        "sample_id": sample,
+        "compiled": verdict.compiled,
+        "correctness": verdict.correct,
+        "metadata": {**verdict.metadata, **ours},
+        "runtime": stats.get("mean", -1.0),
+        "runtime_stats": stats,
+    }
+
+
+def _stats(stats: Stats | None, verdict: Verdict) -> dict[str, Any]:
+    """KernelBench keeps three digits."""
+    if stats is None:
+        return {}
+    times = {name: float(f"{getattr(stats, name):.3g}") for name in ("mean", "std", "min", "max")}
+    return {**times, "num_trials": stats.num_trials, "hardware": verdict.device}
