@@ -12,6 +12,16 @@ from warpsmith.analysis import operands, work
 r = torch.randn
 
 
+def count_dispatched(op, args, kwargs, result):
+    if op.is_view:
+        return work.Work(0, 0)
+    rest = op._schema.arguments[len(args) :]
+    given = operands.of_value([*args, *(kwargs.get(it.name, it.default_value) for it in rest)])
+    old = {tensor.identity for tensor in operands.tensors(given)}
+    new = [it for it in operands.tensors(operands.of_value(result)) if it.identity not in old]
+    return work.count(op._schema.name, given, sum(tensor.bytes for tensor in new))
+
+
 class Counting(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -20,7 +30,7 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         if op.namespace == "aten":
-            self.works.append(work.count_dispatched(op, args, kwargs or {}, result))
+            self.works.append(count_dispatched(op, args, kwargs or {}, result))
         return result
 
 

@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from warpsmith.analysis import operands
 from warpsmith.analysis.operands import DTYPES, Operand, itemsize, tensors
 
 
@@ -84,18 +83,6 @@ def count(name: str, args: Sequence[Any], made: float | None = None) -> Work | N
         return (rule or _unknown)(call)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError, ArithmeticError):
         return None  # an overload that the rule does not know, or arguments left unrecorded
-
-
-def count_dispatched(op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> Work | None:
-    """The same, for a call that a `TorchDispatchMode` sees, on real or fake tensors."""
-    schema = op._schema
-    rest = schema.arguments[len(args) :]
-    given = operands.of_value([*args, *(kwargs.get(it.name, it.default_value) for it in rest)])
-    old = {tensor.identity for tensor in tensors(given)}
-    new = [tensor for tensor in tensors(operands.of_value(result)) if tensor.identity not in old]
-    if op.is_view:
-        return Work(0, 0)
-    return count(schema.name, given, sum(tensor.bytes for tensor in new))
 
 
 def read(*args: Any) -> int:
