@@ -340,6 +340,20 @@ def test_a_masked_region_counts_its_visible_entries(mask):
         assert rows["backward"].flops == pytest.approx(visible * 5 * 2 * 16, rel=0.05)
 
 
+def test_a_mask_from_data_is_read_from_the_device(device):
+    def by_document(q, k, v, ids):
+        return F.softmax((q @ k.mT).masked_fill(ids[:, None] != ids, -torch.inf), -1) @ v
+
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    inputs = [*torch.randn(3, 4, 1024, 64, dtype=dtype, device=device)]
+    fast = torch.compile(
+        by_document, backend="warpsmith", options={"rest": "aten", "tune_seconds": 0}
+    )
+    report = warpsmith.profile(fast, (*inputs, torch.arange(1024, device=device) // 256), steps=1)
+    (row,) = (row for row in report.operations if row.name.startswith("warpsmith::"))
+    assert row.flops == 4 * 4 * 256**2 * (2 * 2 * 64 + 2)
+
+
 def test_a_mask_that_is_not_read_gives_an_upper_bound(monkeypatch):
     monkeypatch.setattr(region_work, "_LARGEST_MASK", 0)
     rows, _, notes = masked_rows("stored")
