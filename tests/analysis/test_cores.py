@@ -19,7 +19,7 @@ V1 = (
     "33 25 0:29 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw"
 )
 needs_schedstat = pytest.mark.skipif(
-    cores.waited(os.getpid(), os.getpid()) is None, reason="this kernel does not count waiting"
+    not cores._schedstat(cores._ROOT / "proc/self"), reason="this kernel does not count waiting"
 )
 
 

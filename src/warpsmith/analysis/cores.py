@@ -98,12 +98,6 @@ def confine(pid: int, cpus: Iterable[int]) -> None:
             os.sched_setaffinity(int(task.name), cpus)
 
 
-def waited(pid: int, tid: int) -> float | None:
-    """Seconds that a thread has been runnable without a core, since it began."""
-    times = _schedstat(_ROOT / f"proc/{pid}/task/{tid}")
-    return times[1] if times else None
-
-
 @dataclass(frozen=True)
 class _Group:
     folder: Path
