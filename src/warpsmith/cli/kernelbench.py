@@ -2,4 +2,7 @@
 
 import typer
 
+from warpsmith.cli import kernelbench_score
+
 app = typer.Typer(no_args_is_help=True, help="Generate, judge and score KernelBench solutions.")
+app.command()(kernelbench_score.score)
