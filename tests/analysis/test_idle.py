@@ -133,6 +133,15 @@ def test_a_wait_costs_no_more_than_the_host_could_have_run_ahead(tmp_path):
     assert found["host"].culprits[0].name == "write_log"
 
 
+def test_a_wait_before_any_work_costs_nothing(tmp_path):
+    run = Run()
+    run.wait()
+    for _ in range(3):
+        run.spend(100)
+        run.launch(2)
+    assert stalls(tmp_path, run).keys() == {"launches"}
+
+
 @pytest.mark.parametrize(("name", "host"), [(None, 0), ("write_log", 600)])
 def test_a_slow_way_into_backward_is_launching(tmp_path, name, host):
     run = Run()

@@ -203,6 +203,7 @@ def _charge_waits(ledger: _Ledger, late: np.ndarray, launches: np.ndarray) -> No
     trace, gaps = ledger.trace, ledger.gaps
     blocking = trace.of(Kind.CALL) & trace.named(activities.BLOCKING)
     blocking |= _copy_calls(trace, activities.DOWNLOAD)
+    blocking &= trace.end >= trace.start[trace.of(*DEVICE)].min(initial=np.inf)  # or no queue
     if launches.any():  # a watchdog's waits hold nothing up
         blocking &= np.isin(trace.lane, np.unique(trace.lane[launches]))
     calls = np.flatnonzero(blocking)
