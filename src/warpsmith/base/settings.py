@@ -1,8 +1,15 @@
 """Every setting that comes from the environment. Each is read when it is asked for."""
 
 import os
+import re
 import tempfile
 from pathlib import Path
+
+_TOOLCHAIN = re.compile(
+    r"PATH|LANG|TMPDIR|CC|CXX|CPATH|MAX_JOBS|(LD_)?LIBRARY_PATH"
+    r"|(LC|CUDA|CUDNN|CUBLAS|NVCC|HIP|ROCM|ROCR|TORCH|PYTORCH|TRITON|OMP|MKL)_\w+"
+)
+_SECRET = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH")
 
 
 def cache_dir() -> Path:
@@ -19,3 +26,17 @@ def cache_dir() -> Path:
 def quieten_profiler() -> None:
     """PyTorch's profiler reads the level of its log once, when it first starts."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # above all of its messages
+
+
+def toolchain_environment() -> dict[str, str]:
+    """What a process needs to compile and run kernels, and nothing else of the user's."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _TOOLCHAIN.fullmatch(name) and not _SECRET.search(name)
+    }
+
+
+def replace_environment(values: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(values)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import warpsmith
-from warpsmith.cli import bench, compile, doctor, kernelbench, optimize, profile
+from warpsmith.cli import bench, compile, doctor, judge, kernelbench, optimize, profile
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -13,7 +13,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (optimize.optimize, profile.profile, compile.compile, bench.bench, doctor.doctor):
+for command in (
+    optimize.optimize,
+    profile.profile,
+    compile.compile,
+    judge.judge,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 app.add_typer(kernelbench.app, name="kernelbench")
 

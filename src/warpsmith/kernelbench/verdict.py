@@ -121,3 +121,11 @@ class Verdict:
     def speedup(self) -> float | None:
         """Over eager PyTorch."""
         return self.eager.mean / self.runtime.mean if self.eager and self.runtime else None
+
+
+class Failed(Exception):
+    """Ends a judgement, in whichever process finds the fault."""
+
+    def __init__(self, reason: Reason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason, self.detail = reason, detail

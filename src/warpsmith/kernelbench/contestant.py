@@ -1,0 +1,151 @@
+"""The solution's process. It does what the referee asks, and decides nothing about values."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warpsmith.base import cache, settings
+from warpsmith.kernelbench import clock, compatible, guards, sources
+from warpsmith.kernelbench.player import Draw, Player
+from warpsmith.kernelbench.verdict import Failed
+from warpsmith.kernelbench.wire import Channel, Tensors
+
+Answer = tuple[dict[str, Any], Tensors]
+
+
+class _Contestant:
+    """Each public method is a request. Tensors that come with one are in `given`."""
+
+    def __init__(self, code: str, device: torch.device, dtype: torch.dtype) -> None:
+        self.code, self.device, self.dtype = code, device, dtype
+        self.given: Tensors = {}
+        self.globals: guards.Globals | None = None
+
+    def compile(self, problem: str, strict: bool, shrunk: bool) -> Answer:
+        cpu = self.device.type == "cpu"
+        if not cpu:
+            torch.cuda.set_device(self.device)
+        elif "triton" in self.code:
+            _skip_autotuning()
+        self.problem = sources.run(problem, "problem")
+        original = dict(vars(self.problem))
+        if strict:
+            self.globals = guards.Globals()
+        else:
+            self.upstream = compatible.Evaluation(self.problem, self.device, self.dtype)
+        # KernelBench runs all but Triton among the problem's names, and solutions rely on that.
+        shared = not strict and "triton" not in self.code
+        names = vars(self.problem) if shared else dict(original)
+        with _build_folder(self.code):
+            as_cpu = cpu and not sources.has_cuda_source(self.code)
+            module = sources.run(self.code, "solution", names, as_cpu)
+        if shrunk:  # a solution often repeats the problem's sizes
+            sizes = {k: v for k, v in original.items() if isinstance(v, int | tuple | list)}
+            vars(self.problem).update(sizes)
+        self.kind = getattr(module, "ModelNew", None)
+        if not callable(self.kind):
+            raise Failed("compile_error", "it does not define ModelNew")
+        return {}, {}
+
+    def evaluate(self, timed_calls: int) -> Answer:
+        return self.upstream.run(self.kind, timed_calls), {}
+
+    def warm(self) -> Answer:
+        player = Player(self.problem, self.kind, self.device, self.dtype)
+        player.prepare(Draw(0))
+        player.timed()
+        return {}, {}
+
+    def construct(self) -> Answer:
+        self.player = Player(self.problem, self.kind, self.device, self.dtype)
+        self.player.pair(self.given)
+        return {"paired": list(self.player.pairing.names)}, {}
+
+    def load(self) -> Answer:
+        self.player.load(self.given)
+        return {}, {}
+
+    def prepare(self, **draw: Any) -> Answer:
+        self.player.prepare(Draw(**draw))
+        return {}, {}
+
+    def check(self, poison: int) -> Answer:
+        guards.poison(self.device, poison)
+        results = self.player.check()
+        return {"faults": self.player.faults}, results
+
+    def gradients(self, seed: int) -> Answer:
+        return {}, self.player.gradients(seed)
+
+    def timed(self) -> Answer:
+        return {"ms": self.player.timed(), "faults": self.player.faults}, {}
+
+    def sample(self, seed: int) -> Answer:
+        return {}, self.player.sample(seed)
+
+    def share(self) -> Answer:
+        with torch.no_grad():
+            share = clock.profiled_share(
+                lambda: self.player.model(*self.player.inputs), self.device
+            )
+        return {"share": share}, {}
+
+    def release(self) -> Answer:
+        torch.cuda.empty_cache()
+        return {}, {}
+
+
+def main(code: str, device: torch.device, dtype: torch.dtype, channel: Channel) -> None:
+    built = _built(code)
+    settings.replace_environment(
+        {
+            "TORCH_CUDA_ARCH_LIST": "9.0" if device.type == "cpu" else "",
+            **settings.toolchain_environment(),
+            "HOME": str(Path.cwd()),
+            "TORCH_EXTENSIONS_DIR": str(built / "extensions"),
+            "TRITON_CACHE_DIR": str(built / "triton"),
+            "TRITON_INTERPRET": str(int(device.type == "cpu")),
+            "TORCHINDUCTOR_CACHE_DIR": str(built / "inductor"),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool would count as the solution's threads
+            "WARPSMITH_CACHE_DIR": str(settings.cache_dir()),
+        }
+    )
+    contestant = _Contestant(code, device, dtype)
+    while True:
+        request, contestant.given = channel.receive(device)
+        name = request.pop("do")
+        try:
+            answer = getattr(contestant, name)(**request)
+            if contestant.globals and name != "timed":  # the referee's own clock is running
+                contestant.globals.check()
+        except BaseException as error:
+            usual: Any = "compile_error" if name == "compile" else "runtime_error"
+            failure = sources.blame(error, usual, device)
+            words = {"detail": failure.detail, "error": sources.error_name(error)}
+            answer = {"failed": failure.reason, **words}, {}
+        channel.send(*answer)
+        del answer
+
+
+def _built(code: str) -> Path:
+    """Each solution has its own folder, since many give their extensions one name."""
+    return settings.cache_dir() / "solutions" / cache.digest(code, torch.__version__)
+
+
+@contextlib.contextmanager
+def _build_folder(code: str) -> Any:
+    with cache.lock("solutions", _built(code).name):
+        # PyTorch waits for ever on the lock file of a build that was killed.
+        for stale in _built(code).glob("extensions/*/lock"):
+            stale.unlink()
+        yield
+
+
+def _skip_autotuning() -> None:
+    """The interpreter cannot time, so every configuration ties and the first is taken."""
+    with contextlib.suppress(ImportError):
+        from triton.runtime.autotuner import Autotuner
+
+        Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]

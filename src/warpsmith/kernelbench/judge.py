@@ -1,0 +1,137 @@
+"""Is this solution right, and how fast? The caller runs neither it nor the problem.
+
+    caller -> nursery -> referee (the reference, the comparison) -> the solution
+
+This contains accidents and the usual cheats. It is no security sandbox: a solution runs as the
+user, with the user's files and network.
+"""
+
+import atexit
+import contextlib
+import json
+import os
+import queue
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from warpsmith.base import cache, settings
+from warpsmith.base.errors import InputError, WarpsmithError
+from warpsmith.kernelbench.problems import Problem
+from warpsmith.kernelbench.verdict import Rules, Verdict
+from warpsmith.report.record import from_data, to_data
+
+_idle: "queue.SimpleQueue[subprocess.Popen[str]]" = queue.SimpleQueue()
+_busy: "set[subprocess.Popen[str]]" = set()
+
+
+def judge(problem: Problem, solution: str, rules: Rules | None = None) -> Verdict:
+    """`solution` is the source of a file that defines ModelNew. Whatever it does is a verdict.
+
+    Several threads may call this at once. On one GPU they take turns, as do other processes.
+    """
+    rules = rules or Rules()
+    device = device_of(rules)
+    with turn(device):
+        return from_data(Verdict, _submit("judge", problem, solution, rules, device))
+
+
+def build(problem: Problem, solution: str, rules: Rules) -> None:
+    """Compile a solution's kernels, for `judge` to find. Failures are left for it to report."""
+    _submit("build", problem, solution, rules, device_of(rules))
+
+
+def device_of(rules: Rules) -> str:
+    from warpsmith.programs.request import device_named
+
+    if sys.platform != "linux":
+        raise InputError("the judge needs Linux, to limit and to end a solution's processes")
+    device = device_named(rules.device)
+    if device.type == "cuda":
+        return f"cuda:{device.index or 0}"
+    if device.type != "cpu":
+        raise InputError(f"the judge runs on cpu or cuda, not on {device}")
+    if rules.min_own_share:
+        raise InputError("min_own_share is a share of GPU time, and needs a GPU")
+    return "cpu"
+
+
+def turn(device: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps other judges off this GPU."""
+    if device == "cpu":
+        return contextlib.nullcontext()
+    index = int(device.partition(":")[2])
+    visible = settings.toolchain_environment().get("CUDA_VISIBLE_DEVICES")
+    return cache.lock("gpus", visible.split(",")[index].strip() if visible else str(index))
+
+
+@atexit.register
+def stop() -> None:
+    """End the processes kept for the next call, and any judgement in hand."""
+    for nursery in list(_busy):
+        _dismiss(nursery)
+    with contextlib.suppress(queue.Empty):
+        while True:
+            _dismiss(_idle.get_nowait())
+
+
+def _submit(task: str, problem: Problem, solution: str, rules: Rules, device: str) -> Any:
+    job = {
+        "task": task,
+        "problem": problem.code,
+        "solution": solution,
+        "rules": to_data(rules),
+        "device": device,
+        "environment": _environment(),
+    }
+    with _nursery() as nursery:
+        assert nursery.stdin and nursery.stdout
+        answer = ""
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(job), file=nursery.stdin, flush=True)
+            answer = nursery.stdout.readline()
+        if not answer:
+            raise WarpsmithError("the judge's own process was ended from outside: run it again")
+    return json.loads(answer)
+
+
+def _environment() -> dict[str, str]:
+    return {
+        **settings.toolchain_environment(),
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
+        "WARPSMITH_CACHE_DIR": str(settings.cache_dir()),
+    }
+
+
+@contextlib.contextmanager
+def _nursery() -> Iterator["subprocess.Popen[str]"]:
+    nursery = None
+    with contextlib.suppress(queue.Empty):
+        while (nursery := _idle.get_nowait()).poll() is not None:
+            nursery = None
+    nursery = nursery or subprocess.Popen(
+        [sys.executable, "-P", "-m", "warpsmith.kernelbench.nursery"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=_environment(),
+        start_new_session=True,
+    )
+    _busy.add(nursery)
+    try:
+        yield nursery
+    except BaseException:
+        _dismiss(nursery)
+        raise
+    finally:
+        _busy.discard(nursery)
+    _idle.put(nursery)
+
+
+def _dismiss(nursery: "subprocess.Popen[str]") -> None:
+    assert nursery.stdin
+    with contextlib.suppress(OSError):
+        nursery.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        nursery.wait(10)
