@@ -158,8 +158,9 @@ def row(correct=True, runtime=1.0, **more):
 def test_upstream_files(tmp_path, encoding):
     found = {"1": [row()], "2": row(runtime=0.25), "3": [row(runtime=-1.0)], "4": [row(False)]}
     times = {f"{id}_Name.py": {"mean": 2, "hardware": "Another"} for id in range(1, 8)}
+    failed = {"7_Name.py": {"mean": float("nan")}, "8_Name.py": None}
     baseline = tmp_path / "baseline.json"
-    baseline.write_text(json.dumps({"level2": {**times, "8_Failed.py": None}}), encoding)
+    baseline.write_text(json.dumps({"level2": {**times, **failed}}), encoding)
     (tmp_path / RESULTS).write_text(json.dumps(found), encoding)
     assert "give --level" in refused(tmp_path)
     assert "has no 'level1'" in refused(tmp_path, "--level", 1, "--eager", baseline)

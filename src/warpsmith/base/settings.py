@@ -40,3 +40,11 @@ def toolchain_environment() -> dict[str, str]:
 def replace_environment(values: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(values)
+
+
+def model_endpoint() -> str | None:
+    return os.environ.get("OPENAI_BASE_URL") or None
+
+
+def model_key(variable: str) -> str | None:
+    return os.environ.get(variable, "").strip() or None

@@ -2,8 +2,9 @@
 
 import typer
 
-from warpsmith.cli import judge, kernelbench_score
+from warpsmith.cli import judge, kernelbench_generate, kernelbench_score
 
 app = typer.Typer(no_args_is_help=True, help="Generate, judge and score KernelBench solutions.")
+app.command()(kernelbench_generate.generate)
 app.command("eval")(judge.evaluate)
 app.command()(kernelbench_score.score)

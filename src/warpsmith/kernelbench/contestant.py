@@ -58,6 +58,14 @@ class _Contestant:
         player.timed()
         return {}, {}
 
+    def profile(self) -> Answer:
+        from warpsmith.kernelbench import profiling
+
+        self.globals = None  # nothing is judged here
+        player = Player(self.problem, self.kind, self.device, self.dtype)
+        player.prepare(Draw(0))
+        return profiling.observe(player.model, player.inputs), {}
+
     def construct(self) -> Answer:
         self.player = Player(self.problem, self.kind, self.device, self.dtype)
         self.player.pair(self.given)

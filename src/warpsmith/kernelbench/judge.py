@@ -42,6 +42,14 @@ def build(problem: Problem, solution: str, rules: Rules) -> None:
     _submit("build", problem, solution, rules, device_of(rules))
 
 
+def profile(problem: Problem, solution: str, rules: Rules) -> dict[str, Any]:
+    """What `profiling.observe` finds in a solution, under the limits of judging, or a `failure`."""
+    device = device_of(rules)
+    with turn(device):
+        found = _submit("profile", problem, solution, rules, device)
+    return {"failure": found["detail"]} if "reason" in found else found
+
+
 def device_of(rules: Rules) -> str:
     from warpsmith.programs.request import device_named
 

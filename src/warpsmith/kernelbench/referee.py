@@ -37,7 +37,7 @@ def main(job: dict[str, Any], scratch: Path, channel: Channel) -> None:
     os.chdir(scratch / "referee")
     channel.send({"solution": process.pid})
     referee = _Referee(job["problem"], job["solution"], rules, device, dtype, process)
-    channel.send(referee.build() if job["task"] == "build" else to_data(referee.judge()))
+    channel.send(to_data(getattr(referee, job["task"])()))
 
 
 @dataclasses.dataclass
@@ -59,6 +59,14 @@ class _Referee:
             if self.device.type == "cuda":  # Triton compiles at the first call
                 self._ask("warm")
         return {}
+
+    def profile(self) -> dict[str, Any]:
+        try:
+            self._shrink()
+            self._compile()
+            return self._ask("profile")[0]
+        except Failed as failure:
+            return {"failure": failure.detail}
 
     def judge(self) -> Verdict:
         reason: Reason = "correct"

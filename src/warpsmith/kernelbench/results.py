@@ -266,8 +266,9 @@ def _load(file: Path) -> dict[str, Any]:
     def once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if key in found and found[key] != value:
                 raise ValueError(f"it gives {key!r:.60} two values")
+            found[key] = value
         return found
 
     try:
