@@ -13,6 +13,7 @@ import pytest
 from judged_programs import RELU, TANH, problem, solution
 from typer.testing import CliRunner
 
+from warpsmith.base import settings
 from warpsmith.base.errors import InputError
 from warpsmith.cli import app
 from warpsmith.kernelbench import problems
@@ -249,8 +250,6 @@ def test_an_extension_is_built_once_and_a_killed_build_does_not_block_it():
     """
     code = solution(forward, top=top)
     build(RELU, code, CPU)
-    from warpsmith.base import settings
-
     (library,) = settings.cache_dir().glob("solutions/*/extensions/relu/relu.so")
     built = os.stat(library).st_mtime_ns
     (library.parent / "lock").touch()

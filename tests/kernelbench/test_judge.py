@@ -24,7 +24,7 @@ from judged_programs import (
 
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import clock, strict
-from warpsmith.kernelbench.judge import judge
+from warpsmith.kernelbench.judge import judge, stop
 from warpsmith.kernelbench.verdict import Failed, Rules
 from warpsmith.measure import devices
 
@@ -166,6 +166,17 @@ def test_the_compatible_protocol_gives_kernelbenchs_metadata():
     }
 
 
+def test_what_kernelbench_counts_as_compiled():
+    for compiled, code in (
+        (True, solution("return 1 / 0")),
+        (True, solution("return x", "raise RuntimeError")),
+        (False, solution("return x", "raise TypeError")),
+        (False, solution("import os\nos.abort()")),
+    ):
+        found = verdict(TANH, code, protocol="compatible")
+        assert (found.compiled, found.correct) == (compiled, False), found.detail
+
+
 SWAPPED = "self.b = nn.Linear(width, width)\nself.a = nn.Linear(width, width)"
 TRANSPOSED = """
 layer = nn.Linear(width, width)
@@ -283,9 +294,7 @@ def test_memory_is_limited():
 
 
 def test_a_solution_has_none_of_the_users_keys(monkeypatch):
-    from warpsmith.kernelbench.judge import stop
-
-    stop()
+    stop()  # so that the next process starts from this environment
     for name in ("OPENAI_API_KEY", "DATABASE_URL", "TORCH_HUB_TOKEN"):
         monkeypatch.setenv(name, "not-for-solutions")
     monkeypatch.setenv("TRITON_SETTING", "for-the-compiler")
@@ -314,6 +323,13 @@ def test_a_defective_problem_is_flagged_and_still_judged(defect, forward, inputs
     assert [defect in words for words in found.defects] == [True], found.defects
 
 
+def test_a_problem_that_remembers_its_calls_is_kept_in_step():
+    forward, init = "self.h = self.h / 2 + x\nreturn self.h.tanh()", "self.h = 0"
+    found = verdict(problem(forward, init), solution(forward, init))
+    assert (found.correct, found.defects) == (True, ("the output depends on earlier calls",))
+    assert not verdict(problem(forward, init), solution("return x.tanh()"))
+
+
 def test_a_sound_problem_is_not_flagged():
     assert verdict(BATCH_NORM, "").defects == ()
 
@@ -328,6 +344,7 @@ def test_a_reference_that_crashes_is_a_verdict_too():
     assert verdict(problem("import os\nos.abort()"), "").reason == "bad_problem"
 
 
+@pytest.mark.slow
 def test_sizes_shrink_to_a_budget_and_the_batch_goes_first():
     huge = problem("return x * self.w", "self.w = nn.Parameter(torch.rand(width))", batch=2**30)
     code = solution("return x * self.w", "self.w = nn.Parameter(torch.rand(width))")

@@ -32,7 +32,13 @@ class Evaluation:
         return clock.between_events(lambda: model(*inputs), self.device, count)
 
     def run(self, kind: Any, timed_calls: int) -> dict[str, Any]:
-        model = self._build(kind)
+        try:
+            model = self._build(kind)
+        except RuntimeError:
+            raise
+        except Exception as error:
+            words = sources.describe(error)
+            return {"reason": "compile_error", "detail": words, "metadata": {"other_error": words}}
         metadata: dict[str, Any] = {}
         answer: dict[str, Any] = {"reason": "correct", "detail": "", "metadata": metadata}
         try:

@@ -1,6 +1,7 @@
 """The solution's process. It does what the referee asks, and decides nothing about values."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +95,10 @@ class _Contestant:
         return {}, self.player.sample(seed)
 
     def share(self) -> Answer:
-        with torch.no_grad():
-            share = clock.profiled_share(
-                lambda: self.player.model(*self.player.inputs), self.device
-            )
+        share, player = None, self.player
+        # A profiler that cannot start is not the solution's fault.
+        with torch.no_grad(), contextlib.suppress(RuntimeError):
+            share = clock.profiled_share(lambda: player.model(*player.inputs), self.device)
         return {"share": share}, {}
 
     def release(self) -> Answer:
@@ -143,7 +144,7 @@ def _built(code: str) -> Path:
 
 
 @contextlib.contextmanager
-def _build_folder(code: str) -> Any:
+def _build_folder(code: str) -> Iterator[None]:
     with cache.lock("solutions", _built(code).name):
         # PyTorch waits for ever on the lock file of a build that was killed.
         for stale in _built(code).glob("extensions/*/lock"):

@@ -105,9 +105,12 @@ def _submit(task: str, problem: Problem, solution: str, rules: Rules, device: st
 
 
 def _environment() -> dict[str, str]:
+    kept = settings.toolchain_environment()
     return {
-        **settings.toolchain_environment(),
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path if entry),
+        **kept,
+        # For ninja, in a virtual environment that is not activated.
+        "PATH": os.pathsep.join([kept.get("PATH", os.defpath), os.path.dirname(sys.executable)]),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "WARPSMITH_CACHE_DIR": str(settings.cache_dir()),
     }
 

@@ -40,16 +40,28 @@ def _largest(results: Tensors) -> float:
     return max(sizes, default=0.0)
 
 
+def _reference(problem: Any, device: torch.device, dtype: torch.dtype) -> Player:
+    player = Player(problem, problem.Model, device, dtype)
+    player.pair(weights.state(player.model))
+    return player
+
+
+def _stand_in(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy with the same parameters, for calls that the model must not remember."""
+    return copy.deepcopy(model, {id(p): p for p in model.parameters()})
+
+
 class Oracle:
     def __init__(self, problem: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.player = Player(problem, problem.Model, device, dtype)
-        self.player.pair(weights.state(self.player.model))
+        self.player = _reference(problem, device, dtype)
         self.defects: list[str] = []
         self.notes: list[str] = []
         self.constant = self.random = self.stateful = self.restricted = self.kinked = False
         self.output_bytes = self.input_bytes = 0
         self._has_truth = True
         self._examine()
+        if self.stateful:  # from here on it must see the same calls as the solution, and no others
+            self.player = _reference(problem, device, dtype)
 
     def eager(self, draw: Draw) -> Tensors:
         self.player.prepare(draw)
@@ -74,15 +86,18 @@ class Oracle:
         """Whether the reference has a finite answer for inputs of this kind."""
         if self.restricted:
             return False
+        model = self.player.model
         try:
+            self.player.model = _stand_in(model) if self.stateful else model
             return _largest(outputs_of(self.eager(draw))) < torch.inf
         except (RuntimeError, ValueError):
             return False
+        finally:
+            self.player.model = model
 
     def _widened(self, draw: Draw, gradients: bool, nudge: int) -> Tensors:
         player = self.player
-        # A copy, since a model may keep a result. Widened never writes to the parameters.
-        model = copy.deepcopy(player.model, {id(p): p for p in player.model.parameters()})
+        model = _stand_in(player.model)
         inputs = trees.replaced(player.inputs, torch.Tensor.detach)
         leaves = {n: t for n, t in trees.tensors(inputs, "inputs").items() if t.is_floating_point()}
         for leaf in leaves.values():
@@ -109,7 +124,7 @@ class Oracle:
         inputs = trees.tensors(player.inputs, "inputs")
         self.output_bytes = sum(tensor.nbytes for tensor in first.values())
         self.input_bytes = sum(tensor.nbytes for tensor in inputs.values())
-        integers = any(not tensor.is_floating_point() for tensor in inputs.values())
+        integers = any(not t.is_floating_point() and t.dtype != torch.bool for t in inputs.values())
         identity = "changed_inputs" not in player.faults and any(
             same(first, dict.fromkeys(first, tensor)) for tensor in inputs.values()
         )

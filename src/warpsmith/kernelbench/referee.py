@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 from pathlib import Path
 from typing import Any, get_args
@@ -48,6 +49,7 @@ class _Referee:
     device: torch.device
     dtype: torch.dtype
     process: Process
+    loaded: bool = False
     found: dict[str, Any] = dataclasses.field(default_factory=dict)  # fields of the verdict
     notes: list[str] = dataclasses.field(default_factory=list)
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -93,7 +95,7 @@ class _Referee:
         self.process.end()
         if not gpu:
             self.notes.append(NO_GPU)
-            ran = self.found["compiled"] and reason not in ("correct", "bad_problem")
+            ran = self.loaded and reason not in ("correct", "bad_problem", "compile_error")
             if ran and sources.has_cuda_source(self.solution):
                 reason, detail = "needs_gpu", "it compiles, but its CUDA kernels need a GPU to run"
         elif reason != "bad_problem":
@@ -122,11 +124,15 @@ class _Referee:
     def _compile(self) -> None:
         how = {"strict": self.rules.protocol == "strict", "shrunk": bool(self.found.get("sizes"))}
         self._ask("compile", None, problem=self.code, **how)
-        self.found["compiled"] = True
+        self.found["compiled"] = self.loaded = True
 
     def _strict(self) -> None:
         oracle = Oracle(self.problem, self.device, self.dtype)
         self.found["defects"] = tuple(oracle.defects)
+        if self.device.type == "cuda":
+            need = sizes.COPIES * (oracle.input_bytes + oracle.output_bytes)
+            if need > torch.cuda.mem_get_info(self.device)[1]:
+                self.notes.append("the judge's own copies may fill this GPU: give it a budget")
         trial = strict.Trial(oracle, self._ask, self.rules)
         try:
             self._compile()
@@ -142,7 +148,13 @@ class _Referee:
         )  # or the fault is the problem's
         torch.cuda.empty_cache()
         self._compile()
-        answer = self._ask("evaluate", timed_calls=self.rules.timed_calls)[0]
+        try:
+            answer = self._ask("evaluate", timed_calls=self.rules.timed_calls)[0]
+        except Failed as failure:
+            # KernelBench counts what ends or breaks its process as not compiled.
+            self.found["compiled"] = failure.reason not in ("timeout", "crash", "illegal_access")
+            raise
+        self.found["compiled"] = answer["reason"] != "compile_error"
         self.metadata.update(answer["metadata"])
         if answer["reason"] != "correct":
             raise Failed(_reason(answer["reason"]), str(answer["detail"]))
@@ -167,6 +179,7 @@ class _Referee:
                 self.notes.append(f"{peer} could not be timed: {sources.describe(error)[-200:]}")
 
     def _times(self, compiled: bool) -> list[float]:
+        gc.collect()
         torch.cuda.empty_cache()
         wrap: Any = torch.compile if compiled else lambda model: model
         if self.rules.protocol == "compatible":

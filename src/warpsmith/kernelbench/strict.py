@@ -163,19 +163,20 @@ class Trial:
             if not gpu and at >= clock.WARM_UPS and time.monotonic() - began > _CPU_SECONDS:
                 break
         if gpu:
-            self.own_share = self.ask("share")[0]["share"]
             self.ask("release")
         player, eager_times = self.oracle.player, []
         for at, (seed, places, got) in enumerate(calls):
             player.prepare(Draw(seed))
             eager_times.append(player.timed())
-            if not self.oracle.stateful:
-                self._check_sample(player.sample(places), got, at + 1)
+            self._check_sample(player.sample(places), got, at + 1)
         times, waits = times[clock.WARM_UPS :], waits[clock.WARM_UPS :]
         floor = clock.floor_ms(self.oracle.output_bytes, devices.describe(self.device))
         check_times(times, waits, floor if gpu and not self.oracle.constant else 0.0)
         if gpu:
             self.eager = Stats.of(eager_times[clock.WARM_UPS :])
+            self.ask("prepare", seed=seed)
+            self.own_share = self.ask("share")[0]["share"]
+            player.timed()  # a reference that remembers its calls stays in step
             if (self.own_share or 0.0) < self.rules.min_own_share:
                 share = f"{self.own_share or 0.0:.0%}"
                 raise Failed(
