@@ -258,3 +258,4 @@ def test_an_extension_is_built_once_and_a_killed_build_does_not_block_it():
     assert os.stat(library).st_mtime_ns == built
     broken = judge(RELU, code.replace("long at", "lung at"), CPU)
     assert broken.reason == "compile_error" and "lung" in broken.detail
+    assert "-isystem" not in broken.detail and "\nmain.cpp:" in broken.detail

@@ -21,6 +21,8 @@ _WANTS_GPU = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|0 active drivers|CUDA_HOME"
     r"|Expected a cuda device|must be a CUDA tensor|dummy base class|driver version is insufficient"
 )
+# The commands of an extension's build, and its folder, would bury the compiler's message.
+_BUILD_NOISE = re.compile(r"(\[\d+/\d+\] )?\S+ (-\S+ ){1,4}\S+\.o\.d -.*|/\S+/extensions/\w+/")
 _LONGEST = 6000
 
 
@@ -78,7 +80,7 @@ def describe(error: BaseException) -> str:
     lines = traceback.format_list(frames[-4:]) + traceback.format_exception_only(error)
     if error.__cause__ and str(error.__cause__) not in str(error):
         lines += traceback.format_exception_only(error.__cause__)
-    words = "".join(lines).replace(folder, "").strip()
+    words = _BUILD_NOISE.sub("", "".join(lines).replace(folder, "")).strip()
     half = _LONGEST // 2
     return words if len(words) <= _LONGEST else f"{words[:half]}\n...\n{words[-half:]}"
 
