@@ -131,6 +131,7 @@ def test_a_verdict_from_eval_is_taken_up_and_never_overwritten(tmp_path, server)
     evaluate("wrong_values")
     go(tmp_path, server, False, turns=2)
     assert "all about wrong_values" in server.prompts[1] and run.solution(1, 0) == "ms = 1\n"
+    assert (tmp_path / "eval_results.json").read_text() == "{}\n"  # that verdict is out of date
     for timed in (1, 1.5):
         evaluate(f"ms = {timed}")
         _, report = go(tmp_path, server, judge := Judge(), turns=2)

@@ -218,13 +218,12 @@ def generate(
                 break
             fewest = min(len(it.log.replies) for it in ready)
             loop.round([it for it in ready if len(it.log.replies) == fewest])
-        used = [turn.rules for it in samples for turn in it.log.turns if turn.rules] or [plan.rules]
-        if run.verdicts(used[-1].protocol):
-            run.export(used[-1].protocol)
+        rules = plan.rules
+        if used := [turn.rules for it in samples for turn in it.log.turns if turn.rules]:
+            rules = used[-1]  # which may be another machine's
+            run.export(rules.protocol)
     records = sorted((it.record(plan.turns) for it in samples), key=lambda x: (x.problem, x.sample))
-    return GenerateReport(
-        str(run.path), describe(used[-1]), loop.budget.spent, records, loop.stopped
-    )
+    return GenerateReport(str(run.path), describe(rules), loop.budget.spent, records, loop.stopped)
 
 
 @contextlib.contextmanager

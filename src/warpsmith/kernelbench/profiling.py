@@ -16,6 +16,7 @@ def observe(model: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Any]:
     findings = [
         " ".join([it.summary, it.evidence, *[it.remedy] * (it.feature is None)])
         for it in report.findings
+        if it.cause != "cores"  # which is about the machine
     ]
     if longest := sorted(report.operations, key=lambda it: -it.time_us)[:_MOST_OPERATIONS]:
         rows = (f"{short(it.name)} ({duration(it.time_us)}, {it.bound})" for it in longest)
