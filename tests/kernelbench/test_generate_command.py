@@ -19,7 +19,8 @@ KEY = "sk-0123456789-not-a-real-key"
 
 def solution(*lines):
     body = "".join(f"        {line}\n" for line in lines)
-    return f"import os, time, torch\nclass ModelNew(torch.nn.Module):\n    def forward(self, x, y):\n{body}"
+    head = "import os, time, torch\nclass ModelNew(torch.nn.Module):\n"
+    return f"{head}    def forward(self, x, y):\n{body}"
 
 
 BROKEN = solution("return (x - y")

@@ -173,6 +173,15 @@ def test_upstream_files(tmp_path, encoding):
     assert "not 'strict'" in refused(tmp_path, "--level", 2, "--protocol", "strict")
 
 
+def test_upstream_results_outlive_a_new_judgement(tmp_path):
+    (tmp_path / RESULTS).write_text(json.dumps({"1": [row()]}))
+    (tmp_path / BASELINES["eager"]).write_text('{"level1": {"1_Name.py": {"mean": 3}}}')
+    for _ in range(2):
+        made(tmp_path, {1: [WRONG]}).export("strict")
+    (it,) = scored(tmp_path / "earlier", "--level", 1)["scores"]
+    assert (it["protocol"], it["speed"]["eager"]["speedups"]) == ("upstream", [3])
+
+
 def test_a_suite_widens_what_a_score_is_a_share_of(tmp_path):
     made(tmp_path / "all", SIX)
     made(tmp_path / "part", {1: [right(1.0)]})

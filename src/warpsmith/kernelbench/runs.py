@@ -89,6 +89,10 @@ class Run:
 
     def add_problems(self, problems: Iterable[Problem]) -> None:
         """Make the folder if need be, and keep a copy of each problem in it."""
+        if not (self.path / "run.json").exists():  # `export` would replace another tool's results
+            for name in (RESULTS, *BASELINES.values()):
+                if (file := self.path / name).is_file():
+                    write_file(self.path / "earlier" / name, problem_files.read_source(file))
         write_json(self.path / "run.json", {"format": FORMAT, "level": self.level})
         kept = {problem.id: problem for problem in self.problems()}
         for problem in problems:
