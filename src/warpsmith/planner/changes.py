@@ -32,7 +32,8 @@ class _Gather:
         words = [id(each) // _WORD + _TYPE for each in objects]
         words += [id(each) // _WORD + _STAMP for each in dicts]
         first, count = min(words), max(words) - min(words) + 1
-        self._memory = np.frombuffer((ctypes.c_uint64 * count).from_address(first * _WORD), "u8")
+        span: Any = (ctypes.c_uint64 * count).from_address(first * _WORD)
+        self._memory = np.frombuffer(span, "u8")
         self._places = np.array(sorted(words)) - first
 
     def __call__(self) -> bytes:
