@@ -1,5 +1,6 @@
 """Counted work in trace files: what a live run stored there, or else what their shapes allow."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -11,6 +12,7 @@ from warpsmith.analysis import roofline
 from warpsmith.analysis.operations import Tree
 from warpsmith.analysis.trace.columns import MOST_SHAPED
 from warpsmith.analysis.trace.events import Kind, Trace
+from warpsmith.base import files
 from warpsmith.base.errors import InputError
 from warpsmith.report import record
 from warpsmith.report.profile import ProfileReport
@@ -24,8 +26,7 @@ def require(path: Path) -> None:
     """Raise now whatever would lose the trace after a long run."""
     if not path.name.endswith((".json", ".json.gz")):  # so that a slip overwrites no program
         raise InputError(f"cannot save to {path}: its name has to end in .json or .json.gz")
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a plain file")
+    files.require_plain(path)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}: its folder is missing or read-only")
 
@@ -33,18 +34,14 @@ def require(path: Path) -> None:
 def save(exported: Path, report: ProfileReport, path: Path) -> None:
     """The profiler's file with one more key, which other viewers pass over."""
     stored = {"format": FORMAT, **{key: record.to_data(getattr(report, key)) for key in _STORED}}
-    aside = path.with_name(f"{path.name}.partial")
-    try:
-        with exported.open("rb") as source, aside.open("wb") as raw:
-            target = gzip.GzipFile("", "wb", 6, raw, 0) if path.suffix == ".gz" else raw
-            with target:
-                rest = source.read(4096).partition(b"{")[2]
-                target.write(f'{{"{KEY}": {json.dumps(stored)},'.encode() + rest)
-                shutil.copyfileobj(source, target)
-        aside.replace(path)
-    except OSError as error:
-        aside.unlink(missing_ok=True)
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+    with exported.open("rb") as source, files.replacing(path) as raw:
+        zipped = path.suffix == ".gz"
+        with (
+            gzip.GzipFile("", "wb", 6, raw, 0) if zipped else contextlib.nullcontext(raw) as target
+        ):
+            rest = source.read(4096).partition(b"{")[2]
+            target.write(f'{{"{KEY}": {json.dumps(stored)},'.encode() + rest)
+            shutil.copyfileobj(source, target)
 
 
 def attach(report: ProfileReport, traces: Iterable[Trace]) -> Iterator[Trace]:

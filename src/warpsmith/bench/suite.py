@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import warpsmith
+from warpsmith.base import files
 from warpsmith.base.errors import InputError
 from warpsmith.bench import counters, jobs, lengths, rows, targets
 from warpsmith.bench.contests import CONTESTS
@@ -126,7 +127,7 @@ def run(
     def save() -> None:
         report.seconds = time.monotonic() - start
         if output:
-            _write(output, report.to_json())
+            files.write_text(output, report.to_json() + "\n")
 
     save()
     others = (*MODELS, *rows.TRAINED, *rows.LAUNCH_BOUND, *CONTESTS)
@@ -185,18 +186,6 @@ def _rivals(row: Row, settings: Settings) -> list[str]:
     """The usual peers that can be the fastest."""
     usual = rows.peers_of(row.point or row.name, dataclasses.replace(settings, peers=()))
     return [peer for peer in usual if peer != "eager"]
-
-
-def _write(path: Path, text: str) -> None:
-    try:
-        if path.exists() and not path.is_file():
-            raise InputError(f"cannot write {path}: it is not a plain file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        aside = path.with_name(f"{path.name}.partial")
-        aside.write_text(text + "\n")
-        aside.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _compile_time(

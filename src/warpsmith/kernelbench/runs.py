@@ -12,14 +12,12 @@ loses only the work in hand, and shards merge by copying their folders over one 
 
 import dataclasses
 import json
-import os
 import re
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from warpsmith.base import cache
+from warpsmith.base import cache, files
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import problems as problem_files
 from warpsmith.kernelbench.problems import Problem
@@ -36,25 +34,8 @@ _SOLUTION = re.compile(r"level_(\d+)_problem_(0|[1-9]\d*)_sample_(0|[1-9]\d*)_ke
 Key = tuple[int, int]  # a problem's id and a sample's
 
 
-def write_file(path: Path, text: str) -> None:
-    """A reader sees the whole file or the one before it, whenever the writer dies."""
-    aside = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with aside.open("w", encoding="utf-8", errors="replace") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            aside.replace(path)
-        finally:
-            aside.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
 def write_json(path: Path, data: Any) -> None:
-    write_file(path, json.dumps(to_data(data), indent=2) + "\n")
+    files.write_text(path, json.dumps(to_data(data), indent=2) + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -92,12 +73,12 @@ class Run:
         if not (self.path / "run.json").exists():  # `export` would replace another tool's results
             for name in (RESULTS, *BASELINES.values()):
                 if (file := self.path / name).is_file():
-                    write_file(self.path / "earlier" / name, problem_files.read_source(file))
+                    files.write_text(self.path / "earlier" / name, problem_files.read_source(file))
         write_json(self.path / "run.json", {"format": FORMAT, "level": self.level})
         kept = {problem.id: problem for problem in self.problems()}
         for problem in problems:
             if (old := kept.get(problem.id)) is None:
-                write_file(self._problems / problem.name, problem.code)
+                files.write_text(self._problems / problem.name, problem.code)
             elif old.code.splitlines() != problem.code.splitlines():
                 raise InputError(
                     f"{self._problems / old.name} differs from the problem given now: "
@@ -120,7 +101,7 @@ class Run:
         return self.solution_path(problem, sample).read_text("utf-8", errors="replace")
 
     def save_solution(self, problem: int, sample: int, code: str) -> None:
-        write_file(self.solution_path(problem, sample), code)
+        files.write_text(self.solution_path(problem, sample), code)
 
     def save_verdict(
         self, problem: Problem, sample: int, code: str, rules: Rules, verdict: Verdict

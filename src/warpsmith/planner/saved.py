@@ -4,7 +4,6 @@ import inspect
 import itertools
 import json
 import os
-import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from warpsmith.base import files
 from warpsmith.base.cache import digest
 from warpsmith.base.errors import InputError
 from warpsmith.measure.devices import describe
@@ -46,20 +46,7 @@ def write(path: str | os.PathLike[str], program: Any, plan: Plan, report: Optimi
     body = record.to_data(_Saved(plan.name, {}, _identify(program), report))
     body["choices"] = json.loads(json.dumps(plan.choices()))  # as a reader will see them
     data = {"kind": _KIND, "format": FORMAT, "checksum": _checksum(body), "body": body}
-    target = Path(path)
-    aside = target.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with aside.open("w", encoding="ascii") as file:
-                json.dump(data, file, indent=1)
-                file.flush()
-                os.fsync(file.fileno())
-            aside.replace(target)
-        finally:
-            aside.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write the plan to {path}: {error.strerror}") from None
+    files.write_text(Path(path), json.dumps(data, indent=1))
 
 
 def read(path: str | os.PathLike[str], program: Any) -> tuple[Plan, OptimizeReport]:

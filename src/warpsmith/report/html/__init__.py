@@ -11,6 +11,7 @@ from markupsafe import Markup
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer, PythonLexer
 
+from warpsmith.base import files
 from warpsmith.base.errors import InputError
 from warpsmith.report import terminal
 from warpsmith.report.html import charts, tables
@@ -35,19 +36,13 @@ def require(path: Path) -> None:
     """Raise now whatever would lose the page after a long run."""
     if path.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no trace
         raise InputError(f"cannot write the page to {path}: its name has to end in .html")
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a plain file")
+    files.require_plain(path)
     if not path.absolute().parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 def write(page: str, path: Path) -> None:
-    aside = path.with_name(f"{path.name}.partial")
-    try:
-        aside.write_text(page, "utf-8", errors="backslashreplace")
-        aside.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    files.write_text(path, page)
 
 
 def _render(template: str, **values: object) -> str:
