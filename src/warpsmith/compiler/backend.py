@@ -1,6 +1,6 @@
 """The `torch.compile` backend: claim regions, and hand what remains to the rest."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from warpsmith.compiler.frontend.fx_tools import (
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.operators import watching_results
-from warpsmith.compiler.options import Options
+from warpsmith.compiler.options import FAMILIES, Options
 from warpsmith.compiler.planning import deep_recursion
 from warpsmith.compiler.region import Region, watch_regions
 from warpsmith.compiler.splice import remove_dead, splice
@@ -37,10 +37,13 @@ class Left:
 
 
 class Backend:
-    """Pass one to `torch.compile`; afterwards it knows what was claimed and what was left."""
+    """Pass one to `torch.compile`; afterwards it knows what was claimed and what was left.
 
-    def __init__(self, options: Options | None = None) -> None:
-        self.options = options or Options()
+    `for_gpu` draws the regions as on a GPU, wherever the tensors are.
+    """
+
+    def __init__(self, options: Options | None = None, for_gpu: bool = False) -> None:
+        self.options, self.for_gpu = options or Options(), for_gpu
         self.regions: list[Region] = []
         self.left: list[Left] = []
         self.graphs = 0
@@ -50,8 +53,10 @@ class Backend:
             t.device.type == "cuda" for node in module.graph.nodes for t in example_tensors(node)
         )
         inductor = (self.options.rest or ("inductor" if on_gpu else "aten")) == "inductor"
+        emitter = self.options.emitter or ("triton" if on_gpu or self.for_gpu else "torch")
+        unread = FAMILIES if inductor or emitter == "torch" else self.options.leave
         with deep_recursion():
-            regions, left = self._claim(module, inductor)
+            regions, left = self._claim(module, inductor, unread)
         if not inductor:
             restore_checkpoints(module)
         compiled = _inductor(module, inputs) if inductor else module.forward
@@ -62,9 +67,11 @@ class Backend:
         self.graphs += 1
         return compiled
 
-    def _claim(self, module: fx.GraphModule, inductor: bool) -> tuple[list[Region], list[Left]]:
-        inner = [self._claim(body, inductor) for body in checkpointed(module)]
-        graph = LoweredGraph(module.graph)
+    def _claim(
+        self, module: fx.GraphModule, inductor: bool, unread: Collection[str]
+    ) -> tuple[list[Region], list[Left]]:
+        inner = [self._claim(body, inductor, unread) for body in checkpointed(module)]
+        graph = LoweredGraph(module.graph, unread)
         remove_dead(graph)
         claims = Claims(graph, everything=not inductor)
         regions = splice(graph, claims, self.options, as_operators=inductor)

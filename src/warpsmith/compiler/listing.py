@@ -50,7 +50,7 @@ def list_model(
         nodes = module.graph.find_nodes(op="placeholder")
         pairs = zip(nodes, arguments, strict=True)
         places = {node.name: n for node, x in pairs for n, y in enumerate(given) if x is y}
-        backend = Backend(Options(rest="aten"))
+        backend = Backend(Options(rest="aten"), for_gpu=target.is_gpu)
         compiled = backend(module, arguments)
         for region in backend.regions:
             if region.name not in listings:

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from warpsmith.base.errors import InputError
 
 EMITTERS = ("hopper", "cuda", "triton", "torch")
+# Work that PyTorch has good kernels for. It is compiled only in inference, for a GPU emitter, and
+# under `rest="aten"`.
+FAMILIES = ("convolutions", "products", "pooling", "scans", "statistics")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Options:
     emitter: str | None = None
     tune_seconds: float = 10.0  # for each kernel; 0 takes the cost model's first choice
     choices: Mapping[str, Any] | None = None  # schedules found earlier, used with no search
+    leave: Collection[str] = ()  # the `FAMILIES` that stay with PyTorch even so
 
     def __post_init__(self) -> None:
         for name, allowed in (("rest", ("inductor", "aten")), ("emitter", EMITTERS)):
@@ -34,6 +38,11 @@ class Options:
         if not isinstance(self.tune_seconds, int | float) or not 0 <= self.tune_seconds <= math.inf:
             raise InputError(
                 f"option tune_seconds={self.tune_seconds!r} must be a number, 0 or more"
+            )
+        listed = isinstance(self.leave, list | tuple | set | frozenset)
+        if not listed or not all(name in FAMILIES for name in self.leave):
+            raise InputError(
+                f"option leave={self.leave!r} must be a list with some of: {', '.join(FAMILIES)}"
             )
 
     @classmethod

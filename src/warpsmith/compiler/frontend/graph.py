@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,7 @@ from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.frontend.tracing import Tracer, is_plain, storage_of
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Builder
+from warpsmith.compiler.options import FAMILIES
 from warpsmith.compiler.schedule.sizes import Sizes, order_of
 
 log = logging.getLogger(__name__)
@@ -78,8 +79,13 @@ def _dense_order(fake: torch.Tensor) -> tuple[int, ...] | None:
 
 
 class LoweredGraph:
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph = graph
+    """`left` names the `FAMILIES` that are not to be read."""
+
+    def __init__(self, graph: fx.Graph, left: Collection[str] = FAMILIES) -> None:
+        results = (t for n in graph.nodes if n.op.startswith("call_") for t in example_tensors(n))
+        # A view of a parameter requires grad even where none is taken.
+        trains = any(t.requires_grad and (t._base is None or t.grad_fn) for t in results)
+        self.graph, self.left = graph, FAMILIES if trains else left
         self.builder, self.symbols = Builder(), Symbols()
         self.suppliers: dict[str, fx.Node] = {}  # the node that holds each size
         self.lowerings: dict[fx.Node, Lowering] = {}
@@ -247,7 +253,7 @@ class LoweredGraph:
             seeded.undo()
 
     def _trace(self, node: fx.Node) -> None:
-        tracer = Tracer(self.builder, self.symbols)
+        tracer = Tracer(self.builder, self.symbols, self.left)
         self.builder.source = source_line(node)
         try:
             result, fakes = self._run(node, tracer)

@@ -5,7 +5,7 @@ tensors as IR tensors, run-time numbers as expressions. It raises `Unsupported` 
 operation to PyTorch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor
 from warpsmith.compiler.ir.program import Builder
+from warpsmith.compiler.options import FAMILIES
 
 Rule = Callable[..., Tensor | Sequence[Tensor | None]]
 Number = Expr | int | float | bool
@@ -44,6 +45,12 @@ class Call:
     name: str
     results: list[Tensor]
     example: Callable[[Number], int]  # a size's value in the traced call
+    left: Collection[str] = FAMILIES
+
+    def belongs_to(self, family: str) -> None:
+        """Leaves the operation to PyTorch, unless that one of `FAMILIES` is compiled here."""
+        if family in self.left:
+            raise Unsupported(f"{family} are left to the rest here")
 
     @property
     def shape(self) -> tuple[Expr, ...]:

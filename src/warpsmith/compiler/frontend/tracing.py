@@ -5,7 +5,7 @@ their batch dimensions are merged.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FP8, Tensor
 from warpsmith.compiler.ir.program import Builder
+from warpsmith.compiler.options import FAMILIES
 
 # Importing them fills RULES.
 _RULE_MODULES = aten_convolutions, aten_elementwise, aten_products, aten_reductions, aten_views
@@ -99,9 +100,11 @@ def _check_fp8(rule: Callable[..., Any], call: Call, operands: Sequence[Any]) ->
 class Tracer(TorchDispatchMode):
     """After a run, `failure` says why the node has no IR, and `written` what it changed."""
 
-    def __init__(self, builder: Builder, symbols: Symbols) -> None:
+    def __init__(
+        self, builder: Builder, symbols: Symbols, left: Collection[str] = FAMILIES
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.builder, self.symbols = builder, symbols
+        self.builder, self.symbols, self.left = builder, symbols, left
         self.known: dict[int, tuple[torch.Tensor, Tensor]] = {}
         self.failure: Unsupported | None = None
         self.written: set[int] = set()
@@ -187,7 +190,9 @@ class Tracer(TorchDispatchMode):
         self, rule: Callable[..., Any], name: str, values: list[Any], result: Any, in_place: bool
     ) -> None:
         fakes = [result] if isinstance(result, torch.Tensor) else list(result)
-        call = Call(self.builder, name, [*map(self.describe, fakes)], self.symbols.example)
+        call = Call(
+            self.builder, name, [*map(self.describe, fakes)], self.symbols.example, self.left
+        )
         operands = [
             [*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v)
             for v in values
