@@ -24,6 +24,7 @@ from warpsmith.bench.ladders.records import Study  # noqa: E402
 from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
 from warpsmith.bench.serving import tables as serving_tables  # noqa: E402
 from warpsmith.bench.suite import GROUPS  # noqa: E402
+from warpsmith.report.terminal import markdown_table  # noqa: E402
 
 PICTURE, CURVE = "lengths.svg", "serving.svg"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
@@ -80,10 +81,8 @@ def setup(report: BenchReport) -> str:
 
 def table(headings: Sequence[str], lines: Iterable[Sequence[str]], rows: Sequence[Row]) -> str:
     """In Markdown, followed by the reasons for what is missing from it."""
-    text = [f"| {' | '.join(cells)} |" for cells in (headings, *lines)]
-    text.insert(1, "|---" * len(headings) + "|")
     notes = [f"- `{remark.replace('`', '')}`" for remark in tables.remarks(rows)]
-    return "\n".join([*text, *[""] * bool(notes), *notes])
+    return "\n".join([markdown_table([headings, *lines]), *[""] * bool(notes), *notes])
 
 
 def ratio(row: Row, peer: str) -> str:

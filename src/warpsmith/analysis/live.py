@@ -23,6 +23,7 @@ from warpsmith.analysis.trace.stream import NotATrace
 from warpsmith.base import settings
 from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.measure import gradients, memory, state, timing, trees
+from warpsmith.measure.reference import summary
 from warpsmith.report.profile import ProfileReport
 
 Step = Callable[[], object]
@@ -103,8 +104,7 @@ def step_of(program: Callable[..., Any], inputs: Any, training: bool, name: str)
         except WarpsmithError:
             raise
         except Exception as error:
-            first = str(error).strip().partition("\n")[0]
-            raise InputError(f"{name} fails: {type(error).__name__}: {first:.300}") from error
+            raise InputError(f"{name} fails: {summary(error)}") from error
 
     return step
 

@@ -83,9 +83,7 @@ def render(study: Counters) -> RenderableType:
 def markdown(study: Counters) -> str:
     parts = []
     for title, table in _sections(study):
-        lines = [f"| {' | '.join(cells)} |" for cells in table]
-        lines.insert(1, "|---" * len(table[0]) + "|")
-        parts += [f"{title}:", "\n".join(lines)]
+        parts += [f"{title}:", terminal.markdown_table(table)]
     if study.unread:
         parts.append(f"No counters were read: `{study.unread.replace('`', '')}`")
     return "\n\n".join(parts)

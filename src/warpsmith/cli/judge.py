@@ -19,6 +19,14 @@ def _option(words: str, *names: str) -> Any:
     return typer.Option(*names, help=words, rich_help_panel="How to judge")
 
 
+Source = Annotated[
+    str | None,
+    typer.Option(
+        "--problems", help="A folder of problems or hf:NAME, unless the run folder has them."
+    ),
+]
+Level = Annotated[int | None, typer.Option(min=0, help="By default, the folder's.")]
+Ids = Annotated[str | None, typer.Option(help="Only these problems, as in 1,4-6.")]
 Protocol = Annotated[str, _option("strict, or compatible for KernelBench's own verdicts.")]
 Precision = Annotated[str, _option("fp32, fp16 or bf16.")]
 Gradients = Annotated[bool, _option("Check the backward pass too.", "--gradients")]
@@ -63,14 +71,9 @@ def judge(
 
 def evaluate(
     folder: Annotated[Path, typer.Argument(help="A run folder, with solutions in it.")],
-    source: Annotated[
-        str | None,
-        typer.Option(
-            "--problems", help="A folder of problems or hf:NAME, unless the run folder has them."
-        ),
-    ] = None,
-    level: Annotated[int | None, typer.Option(min=0, help="By default, the folder's.")] = None,
-    ids: Annotated[str | None, typer.Option(help="Only these problems, as in 1,4-6.")] = None,
+    source: Source = None,
+    level: Level = None,
+    ids: Ids = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="How many to compile at once.")] = None,
     ray: Annotated[str | None, typer.Option(help="A Ray cluster's address, or auto.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Discard earlier verdicts.")] = False,

@@ -43,14 +43,9 @@ RequestTimeout = Annotated[int, _option("Seconds to wait for a reply.", min=1, m
 
 def generate(
     folder: Annotated[Path, typer.Argument(help="A run folder, to make or to resume.")],
-    source: Annotated[
-        str | None,
-        typer.Option(
-            "--problems", help="A folder of problems or hf:NAME, unless the run folder has them."
-        ),
-    ] = None,
-    level: Annotated[int | None, typer.Option(min=0, help="By default, the folder's.")] = None,
-    ids: Annotated[str | None, typer.Option(help="Only these problems, as in 1,4-6.")] = None,
+    source: judge.Source = None,
+    level: judge.Level = None,
+    ids: judge.Ids = None,
     samples: Annotated[int, typer.Option(min=1, max=10_000, help="For each problem.")] = 1,
     turns: Annotated[int, typer.Option(min=1, help="Replies for each sample.")] = 3,
     start: Annotated[

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from warpsmith.base.errors import InputError
 
-DATA_SET = "hf:ScalingIntelligence/KernelBench"
 _FILE = re.compile(r"(\d+)_.*\.py")
 
 

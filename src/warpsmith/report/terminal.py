@@ -35,6 +35,12 @@ def table(
     return result
 
 
+def markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    """For the docs. The headings come first."""
+    lines = [f"| {' | '.join(cells)} |" for cells in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
 def plain(renderable: RenderableType, width: int = 100) -> str:
     """The same output as a string without colour."""
     file = io.StringIO()

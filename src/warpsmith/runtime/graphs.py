@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import memory, trees
+from warpsmith.measure.reference import summary
 from warpsmith.runtime import capture
 from warpsmith.runtime.graph_call import Replay
 
@@ -199,5 +200,4 @@ def _watched() -> bool:
 def _reason(error: Exception) -> str:
     if memory.is_out_of_memory(error):
         return "there was no memory to capture it"
-    first = str(error).strip().partition("\n")[0]
-    return first if isinstance(error, Unsupported) else f"{type(error).__name__}: {first:.300}"
+    return summary(error)

@@ -26,9 +26,7 @@ def of_study(study: Study) -> RenderableType:
 def markdown(study: Study) -> str:
     parts = []
     for title, table, remarks in _sections(study):
-        lines = [f"| {' | '.join(cells)} |" for cells in table]
-        lines.insert(1, "|---" * len(table[0]) + "|")
-        parts += [f"{title}:", "\n".join(lines) if table[1:] else ""]
+        parts += [f"{title}:", terminal.markdown_table(table) if table[1:] else ""]
         parts.append("\n".join(f"- `{remark.replace('`', '')}`" for remark in remarks))
     return "\n\n".join(filter(None, parts))
 

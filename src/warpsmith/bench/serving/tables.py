@@ -23,9 +23,7 @@ def of_study(study: Serving) -> RenderableType:
 def markdown(study: Serving) -> str:
     parts = []
     for title, table in _sections(study):
-        lines = [f"| {' | '.join(cells)} |" for cells in table]
-        lines.insert(1, "|---" * len(table[0]) + "|")
-        parts += [title, "\n".join(lines)]
+        parts += [title, terminal.markdown_table(table)]
     parts.append("\n".join(f"- `{remark.replace('`', '')}`" for remark in _remarks(study)))
     return "\n\n".join(filter(None, parts))
 
