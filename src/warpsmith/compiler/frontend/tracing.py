@@ -18,8 +18,10 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend import (
     aten_convolutions,
     aten_elementwise,
+    aten_pooling,
     aten_products,
     aten_reductions,
+    aten_scans,
     aten_views,
 )
 from warpsmith.compiler.frontend.rules import RULES, Call
@@ -30,7 +32,15 @@ from warpsmith.compiler.ir.program import Builder
 from warpsmith.compiler.options import FAMILIES
 
 # Importing them fills RULES.
-_RULE_MODULES = aten_convolutions, aten_elementwise, aten_products, aten_reductions, aten_views
+_RULE_MODULES = (
+    aten_convolutions,
+    aten_elementwise,
+    aten_pooling,
+    aten_products,
+    aten_reductions,
+    aten_scans,
+    aten_views,
+)
 DTYPES = {
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
     torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8,

@@ -16,6 +16,8 @@ from warpsmith.compiler.ir.nodes import (
     HALVES,
     INDEX,
     POOLED,
+    PREFIX,
+    WINDOW,
     Expr,
     Tensor,
     compute_dtype,
@@ -227,7 +229,7 @@ def ceil_div(number: Operand, divisor: Operand) -> Expr:
 def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | str | None = None) -> Expr:
     """Reduce `term` over an axis. `operands` is the dtype that a product's factors may round to.
 
-    An extreme has a mark there, if any. The bound axis gets the first standard name that is not
+    A mark, if any, stands there too. The bound axis gets the first standard name that is not
     free in the term. Equal reductions are therefore one node, and reductions that could share a
     loop bind the same axis.
     """
@@ -239,7 +241,8 @@ def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | str | None
     bound = binder(over.extent, term.axes - {over})
     if bound is not over:
         term = substitute(term, {over: bound})
-    operands = operands if operands in (HALVES if kind == "sum" else (FIRST, POOLED)) else None
+    known = (WINDOW, PREFIX, *(HALVES if kind == "sum" else (FIRST, POOLED)))
+    operands = operands if operands in known else None
     return node("reduce", (bound, term), dtype, (kind, operands))
 
 

@@ -36,6 +36,9 @@ BLOCKS = "blocks"  # it is the second's, as in `relu`; unmarked, each gets half
 FLAT = "flat"  # on `sqrt` or `pow`: no slope where the result is zero, as in a norm
 FIRST = "first"  # on a reduction: ties are the first one's; unmarked, they share
 POOLED = "pooled"  # it continues the reduction that it reads, so all their ties share alike
+# These say what a reduction is for, which its schedules build on. They too leave the value alone.
+WINDOW = "window"  # it pools a window, whose dimensions its axis runs over in row-major order
+PREFIX = "prefix"  # its term is `where(axis <= i, x, identity)` for an axis `i` of the result
 
 
 @dataclass(frozen=True)

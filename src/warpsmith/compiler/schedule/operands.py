@@ -65,11 +65,12 @@ def pull_scales(expr: Expr) -> Expr | None:
     return build.mul(total, build.product(outside, expr.dtype))
 
 
-def precision(operands: Sequence[Expr], allowed: torch.dtype | None) -> torch.dtype | None:
+def precision(operands: Sequence[Expr], allowed: torch.dtype | str | None) -> torch.dtype | None:
     """The type in which tensor cores take a product whose operands may round to `allowed`.
 
     FP8 products are summed with about 14 bits, which only a 16-bit result hides.
     """
+    allowed = None if isinstance(allowed, str) else allowed  # a mark allows nothing
     exact = (d for d in (FP8 if allowed else HALVES) if all(build.exact_in(x, d) for x in operands))
     return next(exact, allowed)
 
