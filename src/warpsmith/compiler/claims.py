@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
+from warpsmith.compiler.algebra.simplify import Simplifier
 from warpsmith.compiler.claim_layers import Layers
 from warpsmith.compiler.claim_pairs import join_pairs
 from warpsmith.compiler.emit.cuda.runtime import FIRST_SUPPORTED
@@ -37,6 +38,8 @@ class Claims:
 
     def __init__(self, graph: LoweredGraph, everything: bool) -> None:
         self.graph, self.everything = graph, everything
+        self.sizes = Sizes(self._planning_sizes())
+        self.simplified = {} if "sums" in graph.left else self._simplify()
         required = self._required()
         definitions = graph.builder.definitions
         live = closure(definitions, required)
@@ -46,7 +49,6 @@ class Claims:
             t: at if at == math.inf else sum(r < at for r in live_ranks) - 1
             for t, at in required.items()
         }
-        self.sizes = Sizes(self._planning_sizes())
         self.traits = traits_of(live, self.sizes)
         self.layers = Layers(graph, live, self.traits, self.sizes)
         deadlines |= {
@@ -60,6 +62,17 @@ class Claims:
         self.stored -= self.hidden
         self.declined: dict[Tensor, str] = {}
         self.claims = join_pairs(list(self._claims(stages)), self.traits, ranks, required)
+
+    def _simplify(self) -> dict[Tensor, str]:
+        """The tensors that get a cheaper definition, each with how."""
+        graph = self.graph
+        before = list(graph.builder.definitions)
+        why = Simplifier(graph.builder, list(self._required()), graph.homes, self.sizes).run()
+        ranks = {tensor: n for n, tensor in enumerate(graph.builder.definitions)}
+        graph.positions = {
+            node: ranks[before[at - 1]] + 1 if at else 0 for node, at in graph.positions.items()
+        }
+        return why
 
     def _planning_sizes(self) -> dict[str, int]:
         """The traced call may be a short one; regions must be drawn for the long ones too."""
@@ -133,6 +146,8 @@ class Claims:
         traits = self.traits
         inside = {d.tensor for d in definitions}
         nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
+        if rewritten := [why for tensor, why in self.simplified.items() if tensor in inside]:
+            return True, rewritten[0]
         if saved := max((traits[t].count for t in reduced_as_made(definitions, traits)), default=0):
             # The vendor's kernel would need gathered or widened copies.
             operands = [x.value for d in definitions if traits[d.tensor].product for x in d.loads]

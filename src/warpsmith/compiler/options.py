@@ -11,7 +11,7 @@ from warpsmith.base.errors import InputError
 EMITTERS = ("hopper", "cuda", "triton", "torch")
 # Work that PyTorch has good kernels for. It is compiled only in inference, for a GPU emitter, and
 # under `rest="aten"`.
-FAMILIES = ("convolutions", "products", "pooling", "scans", "statistics")
+FAMILIES = ("convolutions", "products", "pooling", "scans", "statistics", "sums")
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,22 @@ def _diagonal(call: Call, x: Tensor, offset: int, first: int, second: int) -> Te
     return call.define(element)
 
 
+@rule("diag_embed")
+def _diag_embed(call: Call, x: Tensor, offset: Number, first: int, second: int) -> Tensor:
+    call.belongs_to("sums")  # it is read so that a product with it can collapse
+    dims = [wrap(dim, len(call.shape)) for dim in (first, second)]
+    if build.ZERO in x.shape:
+        raise Unsupported("it is empty")
+
+    def element(*at: Expr) -> Expr:
+        row, column = (at[dim] for dim in dims)
+        others = (i for dim, i in enumerate(at) if dim not in dims)
+        value = read(x, [*others, build.apply("minimum", row, column)])
+        return build.where(build.apply("eq", build.sub(column, row), offset), value, 0)
+
+    return call.define(element)
+
+
 @rule("unfold")
 def _unfold(call: Call, x: Tensor, dim: int, _: int, step: int) -> Tensor:
     dim = wrap(dim, len(x.shape))

@@ -1,0 +1,124 @@
+"""A sum of a product of factors over several axes, and a cheaper order to take it in.
+
+sum[j] w[j] * (sum[k] a[i, k] * b[k, j])   ->   sum[k] a[i, k] * (sum[j] b[k, j] * w[j])
+"""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from warpsmith.compiler.algebra.draft import Draft, conjuncts
+from warpsmith.compiler.algebra.operand_sums import summed
+from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.ir.shapes import unflatten
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`sum[outer] where(tests, sum[inner] product(factors), 0)`."""
+
+    dtype: torch.dtype
+    outer: tuple[Expr, ...] = ()
+    tests: tuple[Expr, ...] = ()
+    factors: tuple[Expr, ...] = ()
+    inner: tuple[Expr, ...] = ()
+
+    def times(self, *factors: Expr) -> "Contraction":
+        return dataclasses.replace(self, factors=(*self.factors, *factors))
+
+    def given(self, test: Expr) -> "Contraction":
+        return dataclasses.replace(self, tests=(*self.tests, *conjuncts(test)))
+
+    def varies(self, expr: Expr) -> bool:
+        return not expr.axes.isdisjoint(self.outer)
+
+
+def factors_of(term: Expr) -> list[Expr]:
+    return [f for arg in term.args for f in factors_of(arg)] if term.op == "mul" else [term]
+
+
+def contract(draft: Draft, whole: Contraction) -> Expr:
+    """Its value, with each outer axis summed first among the factors that have it, if few do."""
+    whole = dataclasses.replace(whole, factors=tuple(map(draft.without_views, whole.factors)))
+    whole = _split(draft, whole)
+    while (axis := _next_axis(draft, whole)) is not None:
+        whole = _eliminate(draft, whole, axis)
+    inner, tests = whole.inner, whole.tests
+    outside = [f for f in whole.factors if f.axes.isdisjoint(inner)]
+    if not any(map(whole.varies, (*tests, *outside))):
+        inner, whole = (*whole.outer, *inner), dataclasses.replace(whole, outer=())
+    inside = build.product((f for f in whole.factors if f not in outside), whole.dtype)
+    value = build.product([_sum(draft, inner, inside), *outside], whole.dtype)
+    return _sum(draft, whole.outer, build.where(build.every(tests), value, 0))
+
+
+def _sum(draft: Draft, axes: Sequence[Expr], term: Expr) -> Expr:
+    extents = [axis.extent for axis in axes]
+    flat = draft.axis(build.product(extents))
+    table = dict(zip(axes, unflatten(flat, extents), strict=True))
+    return build.reduce("sum", flat, build.substitute(term, table))
+
+
+def _split(draft: Draft, whole: Contraction) -> Contraction:
+    """Part each summed axis that indices take apart, as a reshape or a stride's phases do."""
+    for expr in find([*whole.factors, *whole.tests], "floordiv", "mod"):
+        number, divisor = expr.args
+        if not (index.is_index(number) and divisor.on_host and index.less(build.ZERO, divisor)):
+            continue
+        for axis in (a for a in (*whole.outer, *whole.inner) if a in index.linear(number)):
+            quotient, rest = index.divide(index.poly(axis.extent), divisor)
+            if not 1 < draft.sizes(divisor) < draft.sizes(axis) or (rest and axis in whole.inner):
+                continue
+            count = build.ceil_div(axis.extent, divisor) if rest else index.from_poly(quotient)
+            return _split(draft, _parted(whole, axis, draft.axis(count), draft.axis(divisor)))
+    return whole
+
+
+def _parted(whole: Contraction, axis: Expr, slow: Expr, fast: Expr) -> Contraction:
+    place = build.add(build.mul(slow, fast.extent), fast)
+
+    def listed(axes: Iterable[Expr]) -> tuple[Expr, ...]:
+        return tuple(part for a in axes for part in ((slow, fast) if a is axis else (a,)))
+
+    tests, factors = (
+        tuple(build.substitute_all(exprs, {axis: place})) for exprs in (whole.tests, whole.factors)
+    )
+    parted = Contraction(whole.dtype, listed(whole.outer), tests, factors, listed(whole.inner))
+    return parted.given(build.apply("lt", place, axis.extent))
+
+
+def _next_axis(draft: Draft, whole: Contraction) -> Expr | None:
+    """Of the outer axes that some operand lacks, the one that shrinks its own factors most."""
+    operands = [f for f in whole.factors if not f.axes.isdisjoint(whole.inner)]
+    left = {}
+    for axis in reversed(whole.outer):
+        if not operands or not all(axis in f.axes for f in operands):
+            own = (e.axes for e in (*whole.factors, *whole.tests) if axis in e.axes)
+            left[axis] = draft.sizes.count(frozenset().union(*own) - {axis})
+    return min(left, key=left.__getitem__, default=None)
+
+
+def _eliminate(draft: Draft, whole: Contraction, axis: Expr) -> Contraction:
+    tests = [test for test in whole.tests if axis in test.axes]
+    own = build.product((f for f in whole.factors if axis in f.axes), whole.dtype)
+    rest = Contraction(
+        whole.dtype,
+        tuple(a for a in whole.outer if a is not axis),
+        tuple(test for test in whole.tests if test not in tests),
+        tuple(f for f in whole.factors if axis not in f.axes),
+        whole.inner,
+    )
+    # A sum of nothing is zero, even if a factor that has left it is infinite.
+    return rest.times(summed(draft, axis, tests, own)).given(_some(axis, build.every(tests)))
+
+
+def _some(axis: Expr, test: Expr) -> Expr:
+    """Whether the test holds anywhere along the axis."""
+    last = build.sub(axis.extent, 1)
+    for place in (build.ZERO, last, build.apply("floordiv", last, 2)):
+        if build.substitute(test, {axis: place}) is build.TRUE:
+            return build.TRUE
+    return build.reduce("max", axis, test)
