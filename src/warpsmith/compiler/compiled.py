@@ -14,6 +14,7 @@ from warpsmith.compiler.ir.printer import fingerprint
 from warpsmith.compiler.ir.program import Program, check, transform
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.planning import Plan, make_plan
+from warpsmith.compiler.schedule.convolutions import allows_tf32, is_convolution
 from warpsmith.compiler.schedule.sizes import Layout, layout_of, stride_name
 from warpsmith.compiler.steps import KernelInfo
 from warpsmith.compiler.version import compiler_version
@@ -63,6 +64,7 @@ class Compiled(Signature):
         super().__init__(_renamed(program))
         self.options = options or Options()
         self.device = device
+        self.convolves = any(is_convolution(d.body) for d in program.definitions)
         self.plans: list[tuple[object, Plan]] = []
         self.bindings: dict[object, Bound] = {}
 
@@ -78,6 +80,7 @@ class Compiled(Signature):
         setting = device, on_gpu and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
         key = (
             setting,
+            self.convolves and allows_tf32(),
             args[count:],
             *[(t.shape, t.stride(), t.data_ptr() & 15, t.device) for t in tensors],
         )
@@ -113,14 +116,15 @@ class Compiled(Signature):
                 f"the inputs are on different devices, {device} and {other}: move them to one"
             )
         values, layouts = self.describe(args)
+        now = device, tf32, self.convolves and allows_tf32()
         for setting, plan in self.plans:
-            if setting == (device, tf32) and plan.serves(values, layouts, self.names):
+            if setting == now and plan.serves(values, layouts, self.names):
                 return plan.bind(values, device)
         with turns.held(False):
             plan = make_plan(
                 self.program, values, layouts, describe(device), self.options, tensors, tf32
             )
-        self.plans.append(((device, tf32), plan))
+        self.plans.append((now, plan))
         return plan.bind(values, device)
 
     def programs(self) -> list["Compiled"]:

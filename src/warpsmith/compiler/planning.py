@@ -17,6 +17,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
+from warpsmith.compiler.schedule.convolutions import allows_tf32, in_tf32
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
 from warpsmith.compiler.schedule.in_place import overwritable, picking
@@ -88,6 +89,7 @@ def make_plan(
     """Schedules are timed on `tensors`, which are only read; with None the cost model decides."""
     fixed = {name: values[name] for name in program.sizes() if not 1 < values[name] < 2**31}
     with deep_recursion():
+        program = in_tf32(program) if device.capability >= 80 and allows_tf32() else program
         while True:
             special = transform(
                 program, {build.size(name): build.const(n) for name, n in fixed.items()}

@@ -65,6 +65,12 @@ def over_positive(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_tf32(x: tl.tensor) -> tl.tensor:
+    bits = tl.cast(x, tl.float32).to(tl.int32, bitcast=True)
+    return tl.where(x == x, (bits + 4096 & -8192).to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
 def to_e5m2(x: tl.tensor) -> tl.tensor:
     # For values that the type holds. Triton's own conversion makes infinities finite.
     bits = tl.cast(x, tl.float16).to(tl.uint16, bitcast=True)

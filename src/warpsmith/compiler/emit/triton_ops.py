@@ -36,7 +36,7 @@ _FLOAT = {
     "exp2": "tl.exp2({0})", "nearest": "libdevice.rint({0})",
     "pow": "libdevice.pow({0}, {1})", "fmod": "libdevice.fmod({0}, {1})",
     "floordiv": "float_floor_divide({0}, {1})", "mod": "float_remainder({0}, {1})",
-    "truncdiv": "libdevice.trunc(tl.div_rn({0}, {1}))",
+    "truncdiv": "libdevice.trunc(tl.div_rn({0}, {1}))", "tf32": "nearest_tf32({0})",
 }  # fmt: skip
 _COARSE = {"div": "{0} / {1}", "exp": "fast_exp({0})", "sqrt": "tl.sqrt({0})"}
 

@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import (
     COARSE,
+    CONVOLUTION,
+    CONVOLUTION_TF32,
     FIRST,
     FP8,
     HALVES,
@@ -241,7 +243,8 @@ def reduce(kind: str, over: Expr, term: Expr, operands: torch.dtype | str | None
     bound = binder(over.extent, term.axes - {over})
     if bound is not over:
         term = substitute(term, {over: bound})
-    known = (WINDOW, PREFIX, *(HALVES if kind == "sum" else (FIRST, POOLED)))
+    sums = (*HALVES, CONVOLUTION, CONVOLUTION_TF32)
+    known = (WINDOW, PREFIX, *(sums if kind == "sum" else (FIRST, POOLED)))
     operands = operands if operands in known else None
     return node("reduce", (bound, term), dtype, (kind, operands))
 

@@ -38,6 +38,8 @@ FIRST = "first"  # on a reduction: ties are the first one's; unmarked, they shar
 POOLED = "pooled"  # it continues the reduction that it reads, so all their ties share alike
 # These say what a reduction is for, which its schedules build on. They too leave the value alone.
 WINDOW = "window"  # it pools a window, whose dimensions its axis runs over in row-major order
+CONVOLUTION = "convolution"  # a dense one: its term is an input's element times a packed weight's
+CONVOLUTION_TF32 = "convolution in TF32"  # the same, of operands that TF32 holds exactly
 PREFIX = "prefix"  # its term is `where(axis <= i, x, identity)` for an axis `i` of the result
 
 
