@@ -21,6 +21,8 @@ from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.early import loads_first
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
+from warpsmith.compiler.schedule.piece_space import with_pieces
+from warpsmith.compiler.schedule.pieces import in_pieces
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import (
@@ -112,7 +114,10 @@ class Generator:
                 if shape.turn:
                     copies, rest = turned_ahead(fused, self.sizes, self.scratch)
                 lowered = lower(self._tiling(rest, shape), self.scratch)
-                self.lowerings[fused, shape] = dataclasses.replace(lowered, copies=copies)
+                lowered = dataclasses.replace(lowered, copies=copies)
+                if shape.pieces:
+                    lowered = in_pieces(lowered, self.sizes, self.scratch)
+                self.lowerings[fused, shape] = lowered
             except Unsupported as why:
                 self.lowerings[fused, shape] = why
         found = self.lowerings[fused, shape]
@@ -156,7 +161,7 @@ class Generator:
         triton = self.triton_candidates(fused, may_split)
         hopper = self.pipelines(fused)[0] if may_split else []
         if not hopper:
-            return triton
+            return self._with_pieces(fused, triton) if may_split and not self.tf32 else triton
         kernel = self._lowered(fused, Shape()).kernel
         rows = self.sizes(kernel.dims(frozenset(kernel.grid))[0])
         dots = find(kernel.exprs(), "dot")
@@ -169,6 +174,21 @@ class Generator:
             return Candidates([*triton.promising, *hopper[:2]], triton.last_resort)
         rivals = [s for s in triton.promising if not s.shape.skip][:1]
         return Candidates([*hopper, *triton.promising[:2], *rivals], triton.last_resort)
+
+    def _with_pieces(self, fused: Fused, others: Candidates) -> Candidates:
+        def check(schedule: Schedule) -> None:
+            self._lowered(fused, schedule.shape)
+            if schedule.pipeline is None:
+                return
+            if self.emitter in ("triton", "cuda") or self.device.capability != 90:
+                raise Unsupported("the hopper emitter is not on offer")
+            if not self.interpreted:
+                _require_gluon()
+            self._design(fused, schedule)
+
+        kernel = self._lowered(fused, Shape()).kernel
+        promising = with_pieces(others.promising, kernel, self.sizes, self.device, check)
+        return Candidates(promising, others.last_resort)
 
     def pipelines(self, fused: Fused) -> tuple[list[Schedule], str | None]:
         """The `hopper` emitter's schedules, or else why it leaves a kernel with products."""
@@ -221,7 +241,8 @@ class Generator:
         def helper(part: Fused, role: str) -> list[Step]:
             # A schedule for Triton must not fail for what only Gluon lacks.
             offer = self.candidates if schedule.pipeline else self.triton_candidates
-            promising, last_resort = offer(part, may_split=not role)
+            cuts = role == "operand" and schedule.shape.pieces  # its rows may be few and long
+            promising, last_resort = offer(part, may_split=cuts or not role)
             # A product's other side is tuned along with it, where the same schedule suits both.
             alike = not role and schedule in (*promising, last_resort)
             return self.gpu_steps(part, schedule if alike else promising[0], role)

@@ -28,6 +28,7 @@ class Shape:
     band: int = 0  # rows a block, if the kernel is to fold `Fused.columns` too
     sweep: int = 0  # how many blocks share the rows of a `Sweep`
     turn: bool = False  # operands are transposed ahead (`turning.py`)
+    pieces: bool = False  # float32 operands are cut into float16 pieces ahead (`pieces.py`)
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
     reread: bool = False  # the passes are arranged for the cache (`rereads.py`)

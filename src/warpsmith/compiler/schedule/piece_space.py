@@ -1,0 +1,70 @@
+"""The schedules worth trying for a float32 product in pieces (`pieces.py`), best guess first."""
+
+import contextlib
+from collections.abc import Callable
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.schedule import product_costs as costs
+from warpsmith.compiler.schedule.pieces import plain_products
+from warpsmith.compiler.schedule.pipelines import GROUP_ROWS
+from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import Pipeline, Schedule
+from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.measure.devices import Device
+
+WORTH_TIMING = 1.5  # a way that is projected to take more than this many times the other's is not
+LEAST_WORK = 2**29  # multiplications
+RIVALS = 3  # schedules of the way that is projected to lose
+
+# A thread holds three values for each result, so no tile is larger than 128 by 128. The large
+# term stays in the tensor cores for one tile's depth, so that is never more than 64.
+# (columns, stages, pipeline)
+_PIPELINED = (
+    (128, 3, Pipeline(2, overlap=False, alternate=False)), (128, 3, Pipeline(2, overlap=False)),
+    (64, 3, Pipeline(3, overlap=False, alternate=False)),
+)  # fmt: skip
+# (rows, columns, depth, warps, stages)
+_TILES = ((128, 128, 64, 8, 3), (128, 64, 64, 8, 4), (64, 128, 64, 4, 2), (64, 64, 32, 4, 3))
+
+
+def with_pieces(
+    others: list[Schedule],
+    kernel: Kernel,
+    sizes: Sizes,
+    device: Device,
+    check: Callable[[Schedule], object],
+) -> list[Schedule]:
+    """`others` split their operands in the loop. `check` raises `Unsupported` for a schedule."""
+    dots = plain_products(kernel, sizes)
+    # Two programs that must agree cannot each choose their own rounding.
+    if not dots or sizes.exact or device.capability < costs.FIRST_WITH_TF32:
+        return others
+    works = [costs.work_of(dot.args[1], dot.args[2], dot.args[0], sizes) for dot in dots]
+    largest = max(works, key=lambda work: work.multiplications)
+    ahead = sum(costs.pieces_seconds(work, device) for work in works)
+    in_loop = sum(costs.in_loop_seconds(work, device) for work in works)
+    if largest.multiplications < LEAST_WORK or ahead > WORTH_TIMING * in_loop:
+        return others
+    shape = Shape(pieces=True, splits=costs.best_splits(largest, device))
+    found = []
+    for schedule in _options(shape, len(dots) > 1, device):
+        with contextlib.suppress(Unsupported):
+            check(schedule)
+            found.append(schedule)
+    if found and ahead < in_loop:
+        return [*found, *others[: RIVALS if in_loop < WORTH_TIMING * ahead else 1]]
+    return [*others, *found[:RIVALS]]
+
+
+def _options(shape: Shape, several: bool, device: Device) -> list[Schedule]:
+    """With `several` products, each finished total takes registers from the next."""
+    options = [
+        Schedule(GROUP_ROWS, columns, columns, costs.DEPTH, 4, stages, True, shape, pipeline)
+        for columns, stages, pipeline in _PIPELINED
+    ]
+    options += [
+        Schedule(rows, columns, columns, depth, warps, stages, device.capability >= 90, shape)
+        for rows, columns, depth, warps, stages in _TILES
+    ]
+    return [option for option in options if option.cols < costs.SIDE or not several]

@@ -1,0 +1,165 @@
+"""Float32 products whose operands are cut into float16 pieces ahead."""
+
+import contextlib
+import itertools
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiler.agreement import assert_agree
+from compiler.pipelined import FEW
+
+from warpsmith.compiler import generate, planning
+from warpsmith.compiler.backend import Backend, Options
+from warpsmith.compiler.schedule.pieces import plain_products
+from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
+from warpsmith.compiler.schedule.tiling import Shape
+
+PIECES = Shape(pieces=True)
+PLAIN = Pipeline(2, overlap=False, alternate=False)
+SCHEDULES = {
+    "triton": Schedule(32, 32, 32, 32, descriptors=True, shape=PIECES),
+    "pointers": Schedule(32, 32, 32, 32, shape=PIECES),
+    "split": Schedule(32, 32, 32, 32, descriptors=True, shape=PIECES).reshaped(splits=2),
+    "hopper": Schedule(64, 32, 32, 32, 4, 2, True, PIECES, PLAIN),
+    "turns": Schedule(64, 32, 32, 32, 4, 2, True, PIECES, Pipeline(2, overlap=False)),
+    "hopper split": Schedule(64, 32, 32, 32, 4, 2, True, PIECES, PLAIN).reshaped(splits=2),
+}
+LABELS = itertools.count()
+
+
+@contextlib.contextmanager
+def always(schedule):
+    """Every plain product takes the schedule, however small it is."""
+    original = generate.Generator.candidates
+
+    def candidates(self, fused, may_split=True):
+        if may_split and plain_products(self._lowered(fused, Shape()).kernel, self.sizes):
+            return Candidates([schedule], schedule)
+        return original(self, fused, may_split)
+
+    with (
+        mock.patch.object(generate.Generator, "candidates", candidates),
+        mock.patch.dict(planning.CATALOGUE, h100=FEW),
+    ):
+        yield
+
+
+def in_pieces(function, route, dynamic=False):
+    schedule = SCHEDULES[route]
+    emitter = "hopper" if schedule.pipeline else "triton"
+    backend = Backend(Options(rest="aten", emitter=emitter, choices={"label": next(LABELS)}))
+    fast = torch.compile(function, backend=backend, dynamic=dynamic)
+
+    def run(*inputs):
+        with always(schedule), torch.no_grad():
+            result = fast(*inputs)
+        kernels = [kernel for region in backend.regions for kernel in region.kernels()]
+        assert {k.emitter for k in kernels if "float16 pieces" in k.why} == {emitter}
+        return result
+
+    return run
+
+
+def negated(a, b):
+    """An epilogue that loses nothing, so that the product is claimed at any size."""
+    return -(a @ b)
+
+
+def assert_accurate(got, a, b):
+    """Each result within a few roundings of its own terms, and no others' size hides an error."""
+    truth, terms = -(a.double() @ b.double()), a.double().abs() @ b.double().abs()
+    finite = terms.isfinite()
+    assert torch.equal(got[~finite].nan_to_num(7), truth[~finite].float().nan_to_num(7))
+    assert ((got - truth).abs() <= 2**-21 * terms + 2**-146)[finite].all()
+
+
+def layer(x, weight, bias):
+    return F.gelu(F.linear(x, weight, bias))
+
+
+def gated(x, up, gate):
+    return F.linear(x, up) * F.linear(x, gate).sigmoid()
+
+
+def heads(x, weight):
+    return torch.einsum("bhik,kn->bhin", x, weight).relu()
+
+
+CASES = {
+    "layer": (layer, lambda r: (r(70, 75), r(67, 75), r(67))),
+    "transposed": (negated, lambda r: (r(75, 70).T, r(75, 67))),
+    "strided": (negated, lambda r: (r(40, 151)[:, 1::2], r(77, 45)[2:, 3:])),
+    "batched": (negated, lambda r: (r(2, 35, 70), r(2, 70, 33))),
+    "packed rows": (heads, lambda r: (r(2, 3, 7, 70), r(70, 40))),
+    "two products": (gated, lambda r: (r(40, 70), r(36, 70), r(36, 70))),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "route"),
+    [
+        *(("layer", route) for route in SCHEDULES),
+        *((case, route) for case in list(CASES)[1:] for route in ("triton", "hopper")),
+    ],
+)
+def test_pieces_agree_with_eager(case, route):
+    function, make = CASES[case]
+    inputs = make(torch.randn)
+    truth = function(*(x.double() for x in inputs))
+    assert_agree(in_pieces(function, route)(*inputs), function(*inputs), truth)
+
+
+def hostile(name):
+    a, b = torch.randn(36, 40), torch.randn(40, 34)
+    if name == "scales":
+        a, b = a * torch.logspace(-17, 17, 36)[:, None], b * torch.logspace(17, -17, 34)
+    elif name == "spread in a row":
+        a[33, 0], b[0] = 1e15, 0
+    elif name == "spread in a column":
+        b[39, 1], a[:, 39] = 1e10, 0
+    elif name == "huge and tiny":
+        a[0], b[:, 33] = a[0] * 1e-40, b[:, 33] * 1e36
+    elif name == "not finite":
+        a[0, 3], a[34, 5], b[3, 0], b[7, 33], a[2] = math.inf, math.nan, 0, -math.inf, 0
+    elif name == "zeros":
+        a[1], b[:, 2], a[35, 3] = 0, 0, 1e-30
+    elif name == "spread everywhere":
+        a, b = (
+            x * 2.0 ** torch.randint(-40, 1, x.shape) * (torch.rand(x.shape) < 0.2) for x in (a, b)
+        )
+    return a, b
+
+
+HOSTILE = (
+    "scales", "spread in a row", "spread in a column", "huge and tiny", "not finite", "zeros",
+    "spread everywhere",
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("route", ["triton", "hopper split"])
+def test_every_result_keeps_float32_accuracy(route):
+    run = in_pieces(negated, route)
+    for name in HOSTILE:
+        a, b = hostile(name)
+        assert_accurate(run(a, b), a, b)
+
+
+def test_only_faint_elements_that_may_matter_take_the_slow_way():
+    """Where the solid terms cancel, the result shows whether the faint one was kept."""
+    a, b = torch.zeros(16, 40), torch.ones(40, 16)
+    a[:, 0], a[:, 1], a[:, 2] = 1, -1, 1e-20
+    run = in_pieces(negated, "triton")
+    assert not run(a, b).any()
+    b[:2] = 0
+    assert torch.equal(run(a, b), torch.full((16, 16), -1e-20))
+
+
+@pytest.mark.slow
+def test_a_plan_serves_other_sizes():
+    run = in_pieces(negated, "hopper", dynamic=True)
+    for rows, depth, columns in ((70, 50, 40), (33, 64, 65), (130, 37, 21)):
+        a, b = torch.rand(rows, depth), torch.rand(depth, columns)
+        assert_accurate(run(a, b), a, b)
