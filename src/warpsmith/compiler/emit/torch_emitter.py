@@ -142,7 +142,16 @@ class _TorchEmitter(Emitter):
         tile = self._slice(target) or self._gather(target)
         self.line(f"{tile.text} = {self.align(value, tile.dims)}.to({target.value.dtype})")
 
+    def _along(self, expr: Expr) -> Value:
+        (axis, term), kind = expr.args, expr.value[0]
+        dims = self.kernel.dims(expr.axes)
+        text = f"{self._spread(self.value(term), dims)}.cum{kind}({dims.index(axis)}"
+        ending = ").values" if kind in ("max", "min") else f", dtype={expr.dtype})"
+        return self.fresh(text + ending, dims)
+
     def elementwise(self, expr: Expr) -> Value:
+        if expr.op == "along":
+            return self._along(expr)
         args = [self.value(arg) for arg in expr.args]
         dims = self.join(args)
         if expr not in self.certain:
@@ -159,11 +168,9 @@ class _TorchEmitter(Emitter):
     def across(self, expr: Expr, term: Value) -> Value:
         axis, kind = expr.args[0], expr.value[0]
         dims = self.join([term, Value("", (axis,))])
-        method = (
-            f"sum({dims.index(axis)}, dtype={expr.dtype})"
-            if kind == "sum"
-            else f"a{kind}({dims.index(axis)})"
-        )
+        dim = dims.index(axis)
+        methods = {"sum": f"sum({dim}, dtype={expr.dtype})", "last": f"select({dim}, -1)"}
+        method = methods.get(kind, f"a{kind}({dim})")
         return self.fresh(
             f"{self._spread(term, dims)}.{method}", tuple(a for a in dims if a is not axis)
         )

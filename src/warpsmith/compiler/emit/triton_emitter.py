@@ -188,6 +188,8 @@ class TritonEmitter(Emitter):
             return self.fresh(self._read(first), self.kernel.dims(first.axes))
         if expr.op == "inside":
             return Value(f"{first.value}_inside", (first,))
+        if expr.op == "along":
+            return self._along(expr)
         if expr.op == "checked":
             return self._full_width(first)
         if expr.op in ("cast", "round"):
@@ -229,14 +231,24 @@ class TritonEmitter(Emitter):
         term = self._full_width(expr.args[1])
         dims = self.join([term, Value("", (axis,))])
         tile, dim = self._spread(term, dims, expr.dtype), dims.index(axis)
+        if expr.value[0] == "last":
+            end = Value(f"({self._lanes(axis)} == {self.block(axis)} - 1)", (axis,))
+            tile = f"tl.where({self.align(end, dims)}, {tile}, 0)"
         bare = expr.args[1].op == "load" and expr.args[1].value.dtype == torch.float32
         if bare and expr.value[0] == "sum" and self.depth > 1:
             # Triton rewrites a loop that sums a load, and fails if the total is used twice.
             tile = f"{tile} + 0.0"
         return self.fresh(self._reduced(expr, tile, dim), tuple(a for a in dims if a is not axis))
 
+    def _along(self, expr: Expr) -> Value:
+        (axis, term), kind, dims = expr.args, expr.value[0], self.kernel.dims(expr.axes)
+        operands = f"{self._spread(self._full_width(term), dims, expr.dtype)}, {dims.index(axis)}"
+        if kind in ("max", "min"):
+            return self.fresh(f"tl.associative_scan({operands}, {kind}imum)", dims)
+        return self.fresh(f"tl.cum{kind}({operands}).to({type_name(expr.dtype)})", dims)
+
     def _reduced(self, expr: Expr, tile: str, dim: int) -> str:
-        kind = expr.value[0]
+        kind = "sum" if expr.value[0] == "last" else expr.value[0]
         if expr.dtype == torch.bool:
             return f"tl.{kind}({tile}.to(tl.int32), {dim}) != 0"
         if not expr.dtype.is_floating_point:

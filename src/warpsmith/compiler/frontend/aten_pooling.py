@@ -69,14 +69,17 @@ class _Pool:
 
     def maximum(self) -> list[Tensor]:
         """The values, and their places if the call has those."""
+        if len(self.call.results) == 1:
+            return [self._peaks()]
+        # One result of a call cannot be an input of the other's region, so places get a twin.
+        peaks = self._peaks()
+        return [self._peaks(), self.call.define(lambda *at: self._place(peaks, at), 1)]
+
+    def _peaks(self) -> Tensor:
         if self.whole:
             over = self._over_all()
-            peaks = over.result(over.reduce("max", lambda at: read(self.x, at)))
-        else:
-            peaks = self.call.define(lambda *at: self.reduce("max", at, lambda x, _: x, -math.inf))
-        if len(self.call.results) == 1:
-            return [peaks]
-        return [peaks, self.call.define(lambda *at: self._place(peaks, at), 1)]
+            return over.result(over.reduce("max", lambda at: read(self.x, at)))
+        return self.call.define(lambda *at: self.reduce("max", at, lambda x, _: x, -math.inf))
 
     def _place(self, peaks: Tensor, at: Sequence[Expr]) -> Expr:
         """Eager takes the last NaN, or else the first of the largest."""

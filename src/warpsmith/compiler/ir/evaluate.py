@@ -11,6 +11,7 @@ from warpsmith.compiler.ir.program import Program
 
 REDUCERS = {
     "sum": lambda x, dim: x.sum(dim, keepdim=True, dtype=x.dtype),
+    "prod": lambda x, dim: x.prod(dim, keepdim=True, dtype=x.dtype),
     "max": lambda x, dim: x.amax(dim, keepdim=True),
     "min": lambda x, dim: x.amin(dim, keepdim=True),
     "argmax": lambda x, dim: x.argmax(dim, keepdim=True),

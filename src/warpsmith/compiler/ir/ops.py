@@ -49,7 +49,7 @@ OPS: dict[str, Op] = {
 }
 
 DIVISIONS = ("floordiv", "mod", "truncdiv", "fmod")
-COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+COMBINE = {"sum": "add", "max": "maximum", "min": "minimum", "prod": "mul"}  # only scans multiply
 
 
 @functools.cache
@@ -61,8 +61,8 @@ def meaning(op: str) -> Callable[..., torch.Tensor]:
 
 def identity(kind: str, dtype: torch.dtype) -> bool | int | float:
     """The value that a reduction of this kind ignores."""
-    if kind == "sum":
-        return 0
+    if kind in ("sum", "prod"):
+        return int(kind == "prod")
     if dtype == torch.bool:
         return kind == "min"
     if dtype.is_floating_point:

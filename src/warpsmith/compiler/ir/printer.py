@@ -69,6 +69,8 @@ class Printer:
             return f"{value.name}[{', '.join(args)}]", _ATOM
         if op in BINDERS:
             return f"{value[0]}[{args[0]}]({', '.join(args[1:])})", _ATOM
+        if op in ("scan", "along"):
+            return f"running_{value[0]}[{args[0]}]({args[1]})", _ATOM
         name = {"cast": dtype_name(expr.dtype), "round": dtype_name(value)}.get(op, op)
         return f"{name}({', '.join(args)})", _ATOM
 

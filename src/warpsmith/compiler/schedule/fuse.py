@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.ir.printer import Printer
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.operands import fix_page_sizes, pull_scales
 from warpsmith.compiler.schedule.partition import Stage
+from warpsmith.compiler.schedule.pooling import arrange_windows
+from warpsmith.compiler.schedule.scans import mirror, scan_at, scanned_dim
 from warpsmith.compiler.schedule.sizes import Sizes, Specialise
 from warpsmith.compiler.schedule.windows import has_window, sizes_to_fix, sliding_axes
 
@@ -65,8 +67,13 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     # An index that slides is worth keeping, even along a stride of zero.
     kept = sliding_axes(values, sizes)
     values = build.rewrite(values, functools.partial(_simplify_reading, sizes, kept))
-    fused = _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
-    values = build.rewrite(build.rewrite(fused.values, _split_range), pull_scales)
+    fused = Fused(stage.axes, targets, tuple(values), sources)
+    if scans := find(values, "scan"):
+        (axis,) = (along := scans[0].args[0]).axes
+        return fused if along is axis else fused.substitute({axis: mirror(axis)}, fused.axes)
+    fused = _split_axes(fused, sizes)
+    values = arrange_windows(fused.values, sizes)
+    values = build.rewrite(build.rewrite(values, _split_range), pull_scales)
     fix_page_sizes(values)
     if has_window(values, sizes):  # its schedules unroll it in their own way
         if open_sizes := sizes_to_fix(values, sizes):
@@ -105,7 +112,9 @@ def inline(
             return load.args[0]
         if load.op != "load" or load.value not in definitions:
             return None
-        body = build.rewrite([definitions[load.value].at(load.args)], expand)[0]
+        own = definitions[load.value]
+        body = own.at(load.args) if scanned_dim(own) is None else scan_at(own, load.args, sizes)
+        body = build.rewrite([body], expand)[0]
         checks = [at for at in load.args if at.op == "checked"]
         if checks and body.dtype.is_floating_point and body.op != "load":
             # The loads that would have noticed a bad index may all be gone.
@@ -202,6 +211,8 @@ def unroll(expr: Expr) -> Expr | None:
         return None
     axis, term = expr.args
     if axis.extent.op != "const" or axis.extent.value > UNROLL or nests(expr):
+        return None
+    if expr.value[1] == WINDOW:  # `arrange_windows` has kept it for a reason
         return None
     terms = [build.substitute(term, {axis: build.const(n)}) for n in range(axis.extent.value)]
     return functools.reduce(functools.partial(build.apply, COMBINE[expr.value[0]]), terms)

@@ -25,6 +25,7 @@ from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.fuse import Fused, inline, nests, unroll
 from warpsmith.compiler.schedule.lower import lower
 from warpsmith.compiler.schedule.products import as_product
+from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling, totals_of
 from warpsmith.compiler.schedule.tiling import Shape
@@ -76,7 +77,7 @@ def _product_apart(stage: Fused) -> list[Fused]:
 
 def _is_plain(stage: Fused, sizes: Sizes) -> bool:
     wide = any(target.dtype == torch.float64 for target in stage.targets)
-    return not (stage.columns or wide or has_windows(stage, sizes))
+    return not (stage.columns or wide or has_windows(stage, sizes) or has_scan(stage.values))
 
 
 def _read(stages: Iterable[Fused]) -> set[Tensor]:

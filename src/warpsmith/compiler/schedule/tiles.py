@@ -1,11 +1,12 @@
 """The tile IR: loops and assignments whose expressions stand for whole tiles.
 
-It adds five kinds of node to the expression IR, and has no `reduce` left:
+It adds six kinds of node to the expression IR, and has no `reduce` left:
 
 | op     | args           | meaning                                             |
 |--------|----------------|-----------------------------------------------------|
 | var    | its axes       | a variable that a loop carries                      |
 | across | axis, term     | a reduction over the current tile of the axis       |
+| along  | axis, term     | a scan of that tile; `across` can take its `last`   |
 | dot    | axis, a, b     | a matrix product over the current tile of the axis  |
 | inside | axis           | false in the padding of a tile that overhangs       |
 | fetch  | load           | the load's tile as stored, asked for ahead of use   |

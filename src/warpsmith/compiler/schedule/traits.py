@@ -8,6 +8,7 @@ from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.operands import as_scaled
 from warpsmith.compiler.schedule.products import Factored, as_product, as_vector_product
+from warpsmith.compiler.schedule.scans import scanned_dim
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import defines_window
 
@@ -65,6 +66,8 @@ def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, T
 def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes) -> Traits:
     body = definition.body
     count = sizes.count(definition.tensor.shape)
+    if scanned_dim(definition) is not None:  # it is computed once, so it is as good as an input
+        return Traits(count, sources=frozenset([definition.tensor]))
     operands = {load.value: table[load.value] for load in definition.loads}
     view = body.op == "load" and len(definition.loads) == 1
     sources = frozenset().union(

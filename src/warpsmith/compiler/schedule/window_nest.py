@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.products import as_product
+from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import (
     FEW_TAPS,
@@ -27,6 +28,8 @@ from warpsmith.compiler.schedule.windows import (
     slides_in,
     sliding_axes,
     stride_along,
+    taken_apart,
+    unrolls,
 )
 
 
@@ -72,6 +75,8 @@ def nest_of(fused: Fused, sizes: Sizes) -> Nest:
 
 
 def _nests(fused: Fused, sizes: Sizes) -> Iterator[Nest]:
+    if has_scan(fused.values):
+        raise Unsupported("it has a scan")
     outermost = [e for e in postorder(fused.values, lambda e: e.op != "reduce") if e.op == "reduce"]
     long = [reduction for reduction in outermost if not is_short(reduction)]
     for reduction in long:
@@ -103,7 +108,7 @@ def _check_sums(exprs: Iterable[Expr], sizes: Sizes) -> None:
     for reduction in find(exprs, "reduce"):
         product = as_product(reduction)
         matrix = product and min(map(sizes.count, product.sides)) > NARROW
-        if reduction.value[0] != "sum" or matrix or not is_short(reduction):
+        if not unrolls(reduction) or matrix or not is_short(reduction):
             raise Unsupported("a reduction beside its windows is no short sum")
 
 
@@ -136,21 +141,6 @@ def _walks(reduction: Expr, summed: Sequence[Expr], sizes: Sizes) -> bool:
     axis, term = reduction.args
     pairs = (slide.tap.axes | slide.place.axes for slide in slides_in([term], sizes))
     return all(axes.isdisjoint(summed) for axes in pairs if axis in axes)
-
-
-def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
-    """Split each axis that runs over several dimensions at once."""
-    for expr in find([term], "floordiv", "mod"):
-        axis, divisor = expr.args
-        if axis not in axes or not divisor.on_host:
-            continue
-        quotient, rest = index.divide(index.poly(axis.extent), divisor)
-        if not rest:
-            outer = build.axis(f"{axis.value}a", index.from_poly(quotient))
-            inner = build.axis(f"{axis.value}b", divisor)
-            term = build.substitute(term, {axis: build.add(build.mul(outer, divisor), inner)})
-            return taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
-    return axes, term
 
 
 def _trimmed(axes: list[Expr], term: Expr, sizes: Sizes) -> tuple[list[Expr], Expr]:

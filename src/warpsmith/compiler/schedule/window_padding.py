@@ -15,8 +15,8 @@ from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.window_nest import taken_apart
 from warpsmith.compiler.schedule.window_unroll import unroll_short_sums
+from warpsmith.compiler.schedule.windows import taken_apart
 
 
 def padded_ahead(fused: Fused, sizes: Sizes, scratch: Callable[[str], str]) -> list[Fused]:

@@ -6,6 +6,7 @@ does whatever was computed from them. Here a load out of bounds gives zero.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.window_nest import Nest, is_mask, is_short
-from warpsmith.compiler.schedule.windows import is_window, slides_in
+from warpsmith.compiler.schedule.windows import is_window, slides_in, unrolls
 
 MOST_TERMS = 6000  # in one thread; more would not fit the instruction cache
 Rank = tuple[int, ...]
@@ -189,12 +190,15 @@ class _Unroller:
     def _compute(self, expr: Expr, place: Mapping[Expr, Expr]) -> Expr:
         if expr.op == "reduce":
             axis, term = expr.args
-            if expr.value[0] != "sum" or not is_short(expr):
+            if not unrolls(expr) or not is_short(expr):
                 taken = frozenset().union(*(place[free].axes for free in expr.axes))
                 bound = build.binder(axis.extent, taken)
                 return build.rebuild(expr, (bound, self.at(term, {**place, axis: bound})))
             steps = ({**place, axis: build.const(n)} for n in range(axis.extent.value))
-            return self.chain([self.at(term, step) for step in steps], build.const(0, expr.dtype))
+            terms = [self.at(term, step) for step in steps]
+            if expr.value[0] == "sum":
+                return self.chain(terms, build.const(0, expr.dtype))
+            return self._greatest(terms)
         if expr.op == "where" and (condition := self.at(expr.args[0], place)).op == "const":
             return self.at(expr.args[1 if condition.value else 2], place)
         args = [self.at(arg, place) for arg in expr.args]
@@ -232,9 +236,19 @@ class _Unroller:
             else:
                 total = build.add(total, term)
             self.ranks(total)  # now, while its operands' are known, so that none recurses far
+        self._check_length()
+        return total
+
+    def _greatest(self, terms: list[Expr]) -> Expr:
+        real = [term for term in terms if not build.is_const(term, -math.inf)] or terms[:1]
+        self.terms += len(real)
+        self._check_length()
+        peak = functools.partial(build.apply, "maximum")
+        return functools.reduce(peak, sorted(real, key=self.ranks))
+
+    def _check_length(self) -> None:
         if self.terms > MOST_TERMS:
             raise Unsupported("a thread's code would be too long")
-        return total
 
 
 def _is_padding(term: Expr) -> bool:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition, Program
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
@@ -69,8 +69,13 @@ def sliding_axes(exprs: Iterable[Expr], sizes: Sizes) -> set[Expr]:
     return {axis for slide in slides_in(windows, sizes) for part in slide for axis in part.axes}
 
 
+def unrolls(reduction: Expr) -> bool:
+    """True for the kinds of reduction that a window can be: a sum, or pooling's maximum."""
+    return reduction.value[0] == "sum" or reduction.value[1] == WINDOW
+
+
 def is_window(expr: Expr, sizes: Sizes) -> bool:
-    if expr.op != "reduce" or expr.value[0] != "sum" or expr.dtype != torch.float32:
+    if expr.op != "reduce" or not unrolls(expr) or expr.dtype != torch.float32:
         return False
     axis, term = expr.args
     if not any((axis in a.axes) != (axis in b.axes) for a, b in slides_in([term], sizes)):
@@ -126,10 +131,13 @@ class WindowStorage:
         if not any(use.scope for use in uses if stages[use.root] in sliding):
             return None
         traits = self.traits[tensor]
-        short = all(self._taps(use) <= FEW_TAPS for use in uses)
+        # Pooling does little for each element, and has time to normalise it too.
+        windows = (t for stage in sliding for t in self.windows & stage.inlined)
+        pools = all(self.bodies[t].value[1] == WINDOW for t in windows)
+        short = pools or all(self._taps(use) <= FEW_TAPS for use in uses)
         elsewhere = any(stage not in sliding and not self._totals(stage) for stage in readers)
         # It is then written by the kernel that makes its operands, or is wanted anyway.
-        if traits.normalised or traits.feeders or (elsewhere and traits.cost):
+        if (traits.normalised and not pools) or traits.feeders or (elsewhere and traits.cost):
             return True
         return not suits or traits.cost > REPEATED_WORK[short]
 
@@ -164,6 +172,21 @@ class WindowStorage:
 
         body = self.bodies[tensor]
         return self.sizes(body.args[0]) <= FEW_TAPS and all(map(cheap, uses))
+
+
+def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
+    """Split each axis that runs over several dimensions at once."""
+    for expr in find([term], "floordiv", "mod"):
+        axis, divisor = expr.args
+        if axis not in axes or not divisor.on_host:
+            continue
+        quotient, rest = index.divide(index.poly(axis.extent), divisor)
+        if not rest:
+            outer = build.axis(f"{axis.value}a", index.from_poly(quotient))
+            inner = build.axis(f"{axis.value}b", divisor)
+            term = build.substitute(term, {axis: build.add(build.mul(outer, divisor), inner)})
+            return taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
+    return axes, term
 
 
 def lay_out_temporaries(program: Program, sizes: Sizes) -> None:
