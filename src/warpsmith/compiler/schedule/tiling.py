@@ -29,6 +29,9 @@ class Shape:
     sweep: int = 0  # how many blocks share the rows of a `Sweep`
     turn: bool = False  # operands are transposed ahead (`turning.py`)
     pieces: bool = False  # float32 operands are cut into float16 pieces ahead (`pieces.py`)
+    flip: bool = (
+        False  # a convolution's channels are its tile's rows, and its positions the columns
+    )
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
     reread: bool = False  # the passes are arranged for the cache (`rereads.py`)
