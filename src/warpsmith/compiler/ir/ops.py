@@ -38,6 +38,12 @@ OPS: dict[str, Op] = {
     # The two steps of a hash, on int32. Sums and products wrap around.
     "muladd": Op(3, "{0} * {1} + {2}"),
     "xorshift": Op(1, "{0} ^ ({0} >> 16 & 65535)"),
+    # To the nearest number with ten bits of fraction. A NaN's bits could carry over into its sign.
+    "tf32": Op(
+        1,
+        "({0}.float().view(torch.int32) + 4096 & -8192).view(torch.float32)"
+        ".where({0} == {0}, torch.nan)",
+    ),
     "lt": Op(2, "{0} < {1}", predicate=True),
     "le": Op(2, "{0} <= {1}", predicate=True),
     "eq": Op(2, "{0} == {1}", predicate=True),

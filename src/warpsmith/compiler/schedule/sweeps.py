@@ -22,6 +22,7 @@ from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.fuse import Fused, inline, nests, unroll
 from warpsmith.compiler.schedule.lower import lower
 from warpsmith.compiler.schedule.products import as_product
@@ -76,6 +77,8 @@ def _product_apart(stage: Fused) -> list[Fused]:
 
 
 def _is_plain(stage: Fused, sizes: Sizes) -> bool:
+    if convolutions_in(stage.values):
+        return False
     wide = any(target.dtype == torch.float64 for target in stage.targets)
     return not (stage.columns or wide or has_windows(stage, sizes) or has_scan(stage.values))
 

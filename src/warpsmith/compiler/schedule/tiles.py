@@ -123,6 +123,7 @@ class Kernel:
     masks: list[Expr] = field(default_factory=list)  # what is visible, in each loop that skips
     summarises: bool = False  # it needs a summary of a mask for that
     watched: list[Expr] = field(default_factory=list)  # its proofs take these states to be finite
+    convolution: str = ""  # the mark of the CONVOLUTION that is its product, if one is
     bands: Bands | None = None  # it stores partial results for each block of rows
     # When the cache should give up what a load or a store's target has touched.
     evictions: dict[Expr, Literal["first", "last"]] = field(default_factory=dict)

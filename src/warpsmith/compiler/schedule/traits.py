@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor, postorder
 from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.program import Definition
+from warpsmith.compiler.schedule.convolutions import is_convolution
 from warpsmith.compiler.schedule.operands import as_scaled
 from warpsmith.compiler.schedule.products import Factored, as_product, as_vector_product
 from warpsmith.compiler.schedule.scans import scanned_dim
@@ -67,6 +68,8 @@ def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes
     body = definition.body
     count = sizes.count(definition.tensor.shape)
     if scanned_dim(definition) is not None:  # it is computed once, so it is as good as an input
+        return Traits(count, sources=frozenset([definition.tensor]))
+    if is_convolution(body):  # `Tails` places it; to the other rules it is as good as an input
         return Traits(count, sources=frozenset([definition.tensor]))
     operands = {load.value: table[load.value] for load in definition.loads}
     view = body.op == "load" and len(definition.loads) == 1

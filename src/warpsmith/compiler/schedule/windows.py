@@ -15,6 +15,7 @@ import torch
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition, Program
+from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
 
@@ -75,6 +76,8 @@ def unrolls(reduction: Expr) -> bool:
 
 
 def is_window(expr: Expr, sizes: Sizes) -> bool:
+    if convolutions_in([expr]):
+        return False
     if expr.op != "reduce" or not unrolls(expr) or expr.dtype != torch.float32:
         return False
     axis, term = expr.args
