@@ -24,6 +24,8 @@ from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.piece_space import with_pieces
 from warpsmith.compiler.schedule.pieces import in_pieces
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
+from warpsmith.compiler.schedule.scan_loop import lower_scans, scan_candidates
+from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import (
     Candidates,
@@ -89,7 +91,10 @@ class Generator:
         return [step for part in parts for step in self._torch_steps(part, role)]
 
     def _torch_steps(self, fused: Fused, role: str) -> list[Step]:
-        lowered = lower(TorchTiling(fused, self.sizes, Shape()), self.scratch)
+        if has_scan(fused.values):
+            lowered = lower_scans(fused, self.sizes, Shape(), self.scratch, on_gpu=False)
+        else:
+            lowered = lower(TorchTiling(fused, self.sizes, Shape()), self.scratch)
         scores = max(
             (self.sizes.count(dot.axes) for dot in find(lowered.kernel.exprs(), "dot")), default=0
         )
@@ -107,6 +112,8 @@ class Generator:
         return _around(lowered, [step], self.torch_steps)
 
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
+        if has_scan(fused.values):
+            return lower_scans(fused, self.sizes, shape, self.scratch, on_gpu=True)
         if (fused, shape) not in self.lowerings:
             try:
                 copies: list[Fused] = []
@@ -148,6 +155,8 @@ class Generator:
     def triton_candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
         if isinstance(fused, Sweep):
             return sweep_candidates(self._lowered(fused, Shape()).kernel, self.sizes, self.device)
+        if has_scan(fused.values):
+            return scan_candidates(fused, self.sizes, self.device, may_split)
         tiling = GpuTiling(fused, self.sizes, Shape())
         promising, last = gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
         if may_split and turned_ahead(fused, self.sizes, str)[0]:
@@ -323,12 +332,15 @@ def _around(
     lowered: Lowered, main: list[Step], helper: Callable[[Fused, str], list[Step]]
 ) -> list[Step]:
     before = [step for part in lowered.copies for step in helper(part, "operand")]
-    before += [step for part in lowered.before for step in helper(part, "summary")]
+    for part in lowered.before:
+        before += helper(part, "offsets" if has_scan(part.values) else "summary")
     after = [step for part in lowered.after for step in helper(part, "merge")]
     return [*before, *main, *after, *(helper(lowered.apart, "") if lowered.apart else ())]
 
 
 def _kind(kernel: Kernel) -> str:
+    if find(kernel.exprs(), "along"):
+        return "scan"
     if find(kernel.exprs(), "dot"):
         return "fold" if any(tile.knob == "fold" for tile in kernel.tiles.values()) else "product"
     return "reduce" if find(kernel.exprs(), "var", "across") else "map"
@@ -346,6 +358,7 @@ def _why(kernel: Kernel, role: str) -> str:
         return {
             "summary": "finds what the next kernel may skip",
             "operand": "lays out an operand for the next kernel",
+            "offsets": "finds where the pieces of a split scan start",
             "merge": "merges the pieces of a split fold",
         }[role]
     plain = {
