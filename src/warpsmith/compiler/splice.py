@@ -71,7 +71,9 @@ def splice(
     for home, result in results.items():
         for user in [user for user in home.users if order[user] > order[result]]:
             user.replace_input_with(home, result)
-    _settle_dropouts(graph, {node for call in calls for node in call.replaced})
+    taken = {node for call in calls for node in call.replaced}
+    _settle_dropouts(graph, taken)
+    _settle_norms(graph, taken)
     remove_dead(graph)
     _drop_guards(graph)
     return [call.region for call in calls]
@@ -84,6 +86,14 @@ def _settle_dropouts(graph: LoweredGraph, taken: set[fx.Node]) -> None:
             graph.pure.add(seeded.node)
         else:
             seeded.undo()
+
+
+def _settle_norms(graph: LoweredGraph, taken: set[fx.Node]) -> None:
+    """A batch norm that no region took is better off as PyTorch's one operation."""
+    for norm in graph.deferred:
+        if norm.node.users and norm.node not in taken:
+            norm.undo()
+            graph.pure.discard(norm.node)
 
 
 def _outermost(node: fx.Node, dim: int) -> fx.Node:

@@ -18,20 +18,28 @@ from warpsmith.compiler.frontend.rules import (
     rule,
     wrap,
 )
+from warpsmith.compiler.frontend.runs import runs_of
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FIRST, FLAT, INDEX, POOLED, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
 
 Element = Callable[[Sequence[Expr]], Expr]
 Dims = int | Sequence[int] | None
-LONG = 32  # a dimension this long is reduced by itself, not merged with its neighbours
 
 
 class Over:
-    """Reductions along some dimensions of one shape. Each result broadcasts back over them."""
+    """Reductions along some dimensions of one shape. Each result broadcasts back over them.
 
-    def __init__(self, call: Call, shape: Sequence[Expr], dims: Dims) -> None:
+    Reductions that need each other's results share a pass only if all their dimensions share one
+    loop, which `together` asks for.
+    """
+
+    def __init__(
+        self, call: Call, shape: Sequence[Expr], dims: Dims, together: bool = False
+    ) -> None:
         self.call, self.shape = call, tuple(shape)
+        self.together = together and "statistics" not in call.left
+        self.order = call.order if len(call.order) == len(shape) else range(len(shape))
         given = [dims] if isinstance(dims, int) else dims or range(len(shape))
         self.dims = sorted({wrap(dim, len(shape)) for dim in given}) if shape else []
 
@@ -39,16 +47,14 @@ class Over:
         return build.cast(build.product(self.shape[dim] for dim in self.dims), dtype)
 
     def reduce(self, kind: str, element: Element, mark: str | None = None) -> Element:
-        runs: list[list[int]] = []
-        for dim in reversed(self.dims):
-            short = (
-                runs and self.call.example(build.product(self.shape[d] for d in runs[-1])) < LONG
-            )
-            if runs and (kind.startswith("arg") or (short and runs[-1][0] == dim + 1)):
-                runs[-1].insert(0, dim)
-            else:
-                runs.append([dim])
         shape = self.shape
+        if kind.startswith("arg"):
+            runs = [self.dims]
+        elif self.together:
+            runs = [[dim for dim in self.order if dim in self.dims]]
+        else:
+            term = element([build.axis(f"i{dim}", n) for dim, n in enumerate(shape)])
+            runs = runs_of(self.call, shape, self.dims, term, self.order)
         for run in runs or [[]]:
             shape = tuple(build.ONE if dim in run else n for dim, n in enumerate(shape))
             element = self._reduce_run(kind, element, run, shape, mark)
@@ -147,7 +153,8 @@ def _pairwise_extreme(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def _variance(
     call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool
 ) -> list[Tensor]:
-    over = Over(call, x.shape, dims)
+    # Over all of a matrix, a loop for each side lets it be reduced as it is made.
+    over = Over(call, x.shape, dims, together=len(x.shape) > 2)
     mean = over.mean(lambda at: read(x, at), x.dtype)
     squares = over.reduce("sum", lambda at: square(build.sub(read(x, at), mean(at))))
     drift = over.reduce("sum", lambda at: build.sub(read(x, at), mean(at)))
@@ -247,7 +254,7 @@ def _layer_norm(
     eps: Number,
     _: bool,
 ) -> Tensor:
-    variance, mean = Over(call, x.shape, range(-len(shape), 0)).moments(x)
+    variance, mean = Over(call, x.shape, range(-len(shape), 0), together=True).moments(x)
 
     def body(*at: Expr) -> Expr:
         return _normalised(build.sub(read(x, at), mean(at)), variance(at), eps, weight, bias, at)
@@ -283,7 +290,10 @@ def _group_norm(
         x.dtype,
         lambda n, g, c, *rest: read(x, [n, build.add(build.mul(g, width), c), *rest]),
     )
-    variance, mean = Over(call, grouped.shape, range(2, len(grouped.shape))).moments(grouped)
+    over = Over(call, grouped.shape, range(2, len(grouped.shape)), together=True)
+    if call.order and over.together:
+        over.order = [d for dim in call.order for d in {0: [0], 1: [1, 2]}.get(dim, [dim + 1])]
+    variance, mean = over.moments(grouped)
 
     def body(*at: Expr) -> Expr:
         group = [at[0], build.apply("floordiv", at[1], width), *at[1:]]
@@ -299,19 +309,31 @@ def _batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
+    running_mean: Tensor | None,
+    running_variance: Tensor | None,
     training: bool,
     _: float,
     eps: Number,
     __: bool,
 ) -> Tensor:
-    if training:
+    """`batch_statistics.py` takes the updates out of those that have any."""
+
+    def stored(tensor: Tensor | None) -> Element:
+        if tensor is None:
+            raise Unsupported("it has no statistics")
+        return lambda at: read(tensor, at[1:2], x.dtype)
+
+    if not training:
+        variance, mean = stored(running_variance), stored(running_mean)
+    elif running_mean or running_variance:
         raise Unsupported("it updates running statistics")
+    else:
+        call.belongs_to("statistics")
+        variance, mean = Over(call, x.shape, [0, *range(2, len(x.shape))], together=True).moments(x)
 
     def body(*at: Expr) -> Expr:
-        centred = build.sub(read(x, at), read(mean, at[1:2], x.dtype))
-        return _normalised(centred, read(variance, at[1:2], x.dtype), eps, weight, bias, at[1:2])
+        centred = build.sub(read(x, at), mean(at))
+        return _normalised(centred, variance(at), eps, weight, bias, at[1:2])
 
     return call.define(body)
 

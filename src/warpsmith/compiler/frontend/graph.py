@@ -7,6 +7,7 @@ changes a tensor or a mode, or whose effects are unknown. After one, earlier val
 import contextlib
 import dataclasses
 import logging
+import math
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.derivative.inverse import scatters, with_known_places
 from warpsmith.compiler.derivative.reverse import active_tensors
 from warpsmith.compiler.frontend.aten_memory import Memory
+from warpsmith.compiler.frontend.batch_statistics import defer_updates
 from warpsmith.compiler.frontend.fx_tools import (
     SCALARS,
     example,
@@ -96,6 +98,7 @@ class LoweredGraph:
         self.pure: set[fx.Node] = set()
         self.guards: list[fx.Node] = []  # copies that shield a tensor from an in-place operation
         self.seeded: list[Seeded] = []  # dropouts that a region may take
+        self.deferred = [] if "statistics" in self.left else defer_updates(graph)
         self.epoch = 0
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
         self._memory = Memory(graph)
@@ -105,6 +108,7 @@ class LoweredGraph:
             [t for node in graph.nodes for t in example_tensors(node)]
         )
         self._lower()
+        self._postpone_last_writes()
 
     def _lower(self) -> None:
         for node in self.graph.find_nodes(op="placeholder"):
@@ -125,6 +129,15 @@ class LoweredGraph:
         finally:
             for mode in reversed(entered.values()):
                 _exit_autocast(mode)
+
+    def _postpone_last_writes(self) -> None:
+        """What only the graph's last writes read is no more urgent than its results."""
+        writes = {write for norm in self.deferred for write in norm.writes}
+        for node in reversed(self.graph.nodes):
+            if example_tensors(node):
+                break
+            if node in writes:
+                self.positions[node] = math.inf  # type: ignore[assignment]
 
     def _switch_autocast(self, node: fx.Node, entered: dict[fx.Node, Any]) -> None:
         before = _autocast_state()

@@ -46,6 +46,7 @@ class Call:
     results: list[Tensor]
     example: Callable[[Number], int]  # a size's value in the traced call
     left: Collection[str] = FAMILIES
+    order: Sequence[int] = ()  # the first operand's dimensions, from outermost in memory
 
     def belongs_to(self, family: str) -> None:
         """Leaves the operation to PyTorch, unless that one of `FAMILIES` is compiled here."""

@@ -24,12 +24,14 @@ from warpsmith.compiler.frontend import (
     aten_scans,
     aten_views,
 )
+from warpsmith.compiler.frontend.fx_tools import hint
 from warpsmith.compiler.frontend.rules import RULES, Call
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FP8, Tensor
 from warpsmith.compiler.ir.program import Builder
 from warpsmith.compiler.options import FAMILIES
+from warpsmith.compiler.schedule.sizes import order_of
 
 # Importing them fills RULES.
 _RULE_MODULES = (
@@ -203,6 +205,8 @@ class Tracer(TorchDispatchMode):
         call = Call(
             self.builder, name, [*map(self.describe, fakes)], self.symbols.example, self.left
         )
+        if values and isinstance(first := values[0], torch.Tensor):
+            call.order = order_of([*map(hint, first.shape)], [*map(hint, first.stride())])
         operands = [
             [*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v)
             for v in values

@@ -89,6 +89,28 @@ def _rejoin(terms: Poly) -> Poly:
     return terms
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def join_digits(expr: Expr) -> Expr:
+    """Replace `x // d % e * d + x % d` by `x % (d * e)`, in which contiguous runs show."""
+    terms = poly(expr)
+    remainders = [(m, atom) for m in terms for atom in m if atom.op == "mod" and not atom.on_host]
+    for monomial, low in remainders:
+        number, divisor = low.args
+        rest = {_without(monomial, (low,)) or (): terms[monomial]}
+        for _, high in remainders:
+            sizes = divisor, high.args[1]
+            if not all(n.on_host and _positive(n) for n in sizes):
+                continue
+            digits = times(plus(times(poly(high), poly(divisor)), poly(low)), rest)
+            present = all(terms.get(m) == c for m, c in digits.items())
+            if present and high is not low and high.args[0] is floordiv(number, divisor):
+                both = _raw("mod", number, from_poly(times(*map(poly, sizes))))
+                return join_digits(
+                    from_poly(plus(plus(terms, digits, -1), times(poly(both), rest)))
+                )
+    return expr
+
+
 def _host_nonnegative(terms: Poly) -> bool:
     """Write each size as 1 + t with t >= 0; then no coefficient may be negative."""
     shifted: Poly = {}

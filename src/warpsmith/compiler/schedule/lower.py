@@ -16,6 +16,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
 from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.long_rows import apart_from_rows
 from warpsmith.compiler.schedule.loops import FoldLoops
 from warpsmith.compiler.schedule.rereads import arrange_passes
 from warpsmith.compiler.schedule.scope import Scope
@@ -61,7 +62,7 @@ class _Lowering:
             sweep_rows(self.tiling, Scope.outermost(kernel), self._resolve)
             self.after.append(self.tiling.merge)
         elif shape.splits > 1:
-            self.after.insert(0, self._split())
+            self.after[:0] = self._split()
         else:
             looped = [axis for axis in fused.axes if self.tiles[axis].place == "loop"]
             self._stores(fused.targets, fused.values, looped, Scope.outermost(kernel))
@@ -160,8 +161,8 @@ class _Lowering:
             self.after.append(found.merge)
         FoldLoops(fold, scope, self._resolve, pieces, beside).emit(self.tiling, self.summaries)
 
-    def _split(self) -> Fused:
-        """Fold pieces of the axis in separate blocks; return their merge, for another kernel."""
+    def _split(self) -> list[Fused]:
+        """Fold pieces of the axis in separate blocks; return their merge, for later kernels."""
         fused, kernel, fold = self.tiling.fused, self.kernel, self._main_fold()
         pieces = build.axis(PIECE, build.const(self.tiling.shape.splits))
         self.tiles[pieces] = SCALAR
@@ -183,4 +184,5 @@ class _Lowering:
         kernel.mention(f"split {self.tiling.shape.splits} ways")
         finished = build.replace(list(fold.results.values()), fold.merge(pieces, partial))
         values = build.replace(fused.values, dict(zip(fold.results, finished, strict=True)))
-        return dataclasses.replace(fused, values=tuple(values), columns=None)
+        merge = dataclasses.replace(fused, values=tuple(values), columns=None)
+        return apart_from_rows(merge, used, self.tiling.sizes, self.scratch)

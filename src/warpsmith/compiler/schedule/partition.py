@@ -82,6 +82,7 @@ class _Partition:
         self, definitions: Sequence[Definition], required: Mapping[Tensor, float], sizes: Sizes
     ):
         self.definitions = definitions
+        self.defined = {definition.tensor: definition for definition in definitions}
         stored = {d.tensor: n for n, d in enumerate(definitions) if d.role == "stored"}
         self.required = {**required, **stored}
         self.recomputed = {d.tensor for d in definitions if d.role == "recomputed"}
@@ -105,7 +106,9 @@ class _Partition:
             free = free or self._read_in_place(definition, uses)
             if not free and (tensor in self.required or self._must_store(tensor, uses)):
                 uses = self._attach(tensor, uses) or [
-                    self._join(definition, uses) or self._new_stage(definition, position)
+                    self._join(definition, uses)
+                    or self._join_statistics(definition, uses)
+                    or self._new_stage(definition, position)
                 ]
             elif tensor in self.required:
                 uses.append(self._new_stage(definition, position))
@@ -162,6 +165,33 @@ class _Partition:
                 stage.axes, stage.stores[tensor] = longer, use.indices
                 return use._replace(around=longer)
         return None
+
+    def _join_statistics(self, definition: Definition, uses: list[Use]) -> Use | None:
+        """A mean and a variance that are both stored share their sum, and so a kernel."""
+        tensor = definition.tensor
+        if self.traits[tensor].reduced & self.recomputed or not (sums := self._sums(tensor)):
+            return None
+        readers = (self.stages[use.root].position for use in uses)
+        deadline = min([self.required.get(tensor, math.inf), *readers])
+        for root, stage in self.stages.items():
+            use = _stored_by(root, definition)
+            if stage.axes == use.around and stage.position < deadline and sums & self._sums(root):
+                stage.stores[tensor] = use.indices
+                return use
+        return None
+
+    def _sums(self, tensor: Tensor) -> set[Tensor]:
+        """The reductions, other than products, from which it is computed element by element."""
+        found, pending = {tensor}, [tensor]
+        while pending and self.traits[tensor].reduces:
+            loads = self.defined[pending.pop()].loads
+            peers = {x.value for x in loads if x.value in self.defined} - found
+            peers = {t for t in peers if self.traits[t].count == self.traits[tensor].count}
+            if any(self.traits[t].product or self.traits[t].window for t in (tensor, *peers)):
+                return set()
+            pending += peers
+            found |= peers
+        return {t for t in found if self.defined[t].body.op == "reduce"}
 
     def _attach(self, tensor: Tensor, uses: list[Use]) -> list[Use]:
         """Let the first kernel that needs a stored tensor compute it and write it out."""

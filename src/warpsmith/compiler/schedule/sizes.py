@@ -112,4 +112,5 @@ class Sizes:
     def address(self, load: Expr) -> Expr:
         """The offset in elements. Indices read from data are left out."""
         pairs = zip(load.args, self.strides_of(load.value), strict=True)
-        return build.total(build.mul(at, stride) for at, stride in pairs if not at.reads)
+        steps = (build.mul(at, stride) for at, stride in pairs if not at.reads)
+        return index.join_digits(build.total(steps))

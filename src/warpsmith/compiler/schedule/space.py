@@ -19,6 +19,7 @@ MOST_CANDIDATES = 7
 MARGIN = 1.8
 SHARED_DEPTH = 128  # from this length of its sum, a product is dearer than a fold across rows
 MOST_PER_THREAD = 32  # elements of a tile, outside products
+THIN = 16  # warps for each processor, below which too few loads are in flight
 MANY_ROWS = 4096  # enough to fill a GPU, at 32 to a block
 SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 33, 48, 66, 132, 264, 528)
 
@@ -321,15 +322,18 @@ def _with_splits(
     wanted = device.processors * (2 if has_dots else 4)
     if cost.blocks >= wanted or cost.seconds < 4 * device.launch_seconds:
         return [option]
+    streams = any(load.axes > set(kernel.grid) for load in find(kernel.exprs(), "load"))
     ranked = []
     for splits in SPLITS:
         split = option.reshaped(splits=splits)
         if cost.blocks * splits <= 8 * wanted and (kernel := lowered(split.shape)) is not None:
             ranked.append((estimate(kernel, split, sizes, device).seconds, splits, split))
-    ranked = [entry for entry in sorted(ranked) if entry[0] < cost.seconds]
+    faster = [entry for entry in sorted(ranked) if entry[0] < cost.seconds]
     # One block for each processor cannot hide the memory's latency; offer a fuller choice too.
-    fuller = [split for _, splits, split in ranked if cost.blocks * splits >= 0.9 * wanted]
-    return list(dict.fromkeys([*fuller[:1], *(split for _, _, split in ranked[:1])])) or [option]
+    thin = not has_dots and cost.blocks * option.warps < THIN * device.processors
+    offered = sorted(ranked) if thin and streams else faster
+    fuller = [split for _, splits, split in offered if cost.blocks * splits >= 0.9 * wanted]
+    return list(dict.fromkeys([*fuller[:1], faster[0][2] if faster else option]))
 
 
 def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
