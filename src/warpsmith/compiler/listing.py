@@ -11,7 +11,7 @@ import torch
 from warpsmith.compiler.backend import Backend
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.emit.standalone import standalone
-from warpsmith.compiler.frontend.fx_tools import compile_afresh, is_whole_program
+from warpsmith.compiler.frontend.fx_tools import compile_afresh, errors_not_logged, is_whole_program
 from warpsmith.compiler.ir.printer import show_program
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.options import Options
@@ -62,24 +62,9 @@ def list_model(
         return _stop if is_whole_program(module) else compiled
 
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-    with torch.no_grad(), _errors_not_logged(), contextlib.suppress(_Traced):
+    with torch.no_grad(), errors_not_logged(), contextlib.suppress(_Traced):
         compile_afresh(model, plan_regions)(*args, **kwargs)
     return list(listings.values())
-
-
-@contextlib.contextmanager
-def _errors_not_logged() -> Iterator[None]:
-    """Fake tensors log the traceback of each error that they also raise."""
-
-    def is_plain(record: logging.LogRecord) -> bool:
-        return not record.exc_info
-
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    logger.addFilter(is_plain)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_plain)
 
 
 class _Traced(Exception):

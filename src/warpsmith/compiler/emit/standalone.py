@@ -1,10 +1,12 @@
 """Joins a plan's kernels and a function that launches them into one file, free of warpsmith."""
 
 import ast
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from warpsmith.compiler.emit.cuda.runtime import header
 from warpsmith.compiler.emit.source import Window, number
+from warpsmith.compiler.ir.build import host_value
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.printer import signature
@@ -34,6 +36,36 @@ _IS_LIKE = """def is_like(tensor, dtype, shape, strides):
     return tensor.dtype == dtype and list(tensor.shape) == shape and laid_out"""
 
 
+class Parts:
+    """The imports and the definitions of a file, each once."""
+
+    def __init__(self) -> None:
+        self.imports = {"import torch": None}
+        self.definitions: dict[str, str] = {}  # by their code, whatever their comments
+
+    def add(self, module: str) -> None:
+        lines, start = module.splitlines(), 0
+        for statement in ast.parse(module).body:
+            text = "\n".join(lines[start : statement.end_lineno]).strip()
+            start = statement.end_lineno or start
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                self.imports[text] = None
+            elif not isinstance(statement, ast.Expr):  # a module's docstring
+                self.definitions.setdefault(ast.dump(statement), text)
+
+    def add_kernels(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self.add(_wrapped(step) if isinstance(step, CudaStep) else step.source.text)
+            windows = any(isinstance(t, Window) for t in step.source.tensors.values())
+            if step.emitter == "hopper":
+                self.add(f"{_GLUON_DESCRIPTOR}\n{_DESCRIBE}")
+            elif step.emitter == "triton" and windows:
+                self.add(_DESCRIPTOR)
+
+    def __str__(self) -> str:
+        return "\n\n\n".join(["\n".join(self.imports), *self.definitions.values()]) + "\n"
+
+
 def standalone(
     steps: Sequence[Step],
     program: Program,
@@ -42,26 +74,12 @@ def standalone(
     parameters: Sequence[str],
     fixed: Mapping[str, int],
 ) -> str:
-    imports = {"import torch": None}
-    functions: dict[str, None] = {}
-    for step in steps:
-        module = _wrapped(step) if isinstance(step, CudaStep) else step.source.text
-        lines = module.splitlines()
-        start = 0
-        for statement in ast.parse(module).body:
-            text = "\n".join(lines[start : statement.end_lineno]).strip()
-            (imports if isinstance(statement, ast.Import | ast.ImportFrom) else functions)[text] = (
-                None
-            )
-            start = statement.end_lineno or start
-        if step.emitter == "hopper":
-            imports[_GLUON_DESCRIPTOR] = functions[_DESCRIBE] = None
-        elif step.emitter == "triton" and any(
-            isinstance(t, Window) for t in step.source.tensors.values()
-        ):
-            imports[_DESCRIPTOR] = None
-    run = _Launcher(program, sizes, fixed).lines(steps, shaped, parameters)
-    return "\n\n\n".join(["\n".join(imports), *functions, _IS_LIKE, "\n".join(run)]) + "\n"
+    parts = Parts()
+    parts.add_kernels(steps)
+    parts.add(_IS_LIKE)
+    launcher = Launcher(program, sizes)
+    parts.add("\n".join([*launcher.checking(steps, shaped, parameters, fixed), *launcher.body(steps)]))
+    return str(parts)
 
 
 def _wrapped(step: CudaStep) -> str:
@@ -73,21 +91,25 @@ def _wrapped(step: CudaStep) -> str:
     kernel = step.source.text.replace('#include "library.cuh"\n', "")
     return "\n".join(
         [
-            header("launcher.py").partition("\n")[2],
+            header("launcher.py"),
             f"LIBRARY = {quoted(header('library.cuh'))}",
             f"{step.source.name} = LIBRARY + {quoted(kernel)}",
         ]
     )
 
 
-class _Launcher:
-    def __init__(self, program: Program, sizes: Sizes, fixed: Mapping[str, int]) -> None:
-        self.program, self.sizes, self.fixed = program, sizes, fixed
+class Launcher:
+    """Prints the function that runs a plan. With `static`, its sizes are the example's."""
+
+    def __init__(self, program: Program, sizes: Sizes, static: bool = False) -> None:
+        self.program, self.sizes, self.static = program, sizes, static
         self.names = {tensor: tensor.name for tensor in program.inputs}
 
     def python(self, expr: Expr) -> str:
         if expr.op == "const":
             return number(expr.value)
+        if self.static:
+            return number(host_value(expr, self.sizes.values))
         if expr.op == "size":
             return str(expr.value)
         args = [self.python(arg) for arg in expr.args]
@@ -104,12 +126,14 @@ class _Launcher:
     def listed(self, exprs: Sequence[Expr]) -> str:
         return f"[{', '.join(map(self.python, exprs))}]"
 
-    def lines(
+    def checking(
         self,
         steps: Sequence[Step],
         shaped: Mapping[str, tuple[int, int]],
         parameters: Sequence[str],
+        fixed: Mapping[str, int],
     ) -> Iterator[str]:
+        """The head of a function that takes any sizes which the plan serves."""
         inputs = self.program.inputs
         default = "cuda" if any(step.emitter != "torch" for step in steps) else "cpu"
         yield f"def run({', '.join(parameters)}):"
@@ -126,16 +150,23 @@ class _Launcher:
             name, strides = tensor.name, self.listed(self.sizes.strides_of(tensor))
             shape = self.listed(tensor.shape)
             yield f"    assert is_like({name}, {tensor.dtype}, {shape}, {strides})"
-        yield from (f"    assert {name} == {value}" for name, value in self.fixed.items())
+        yield from (f"    assert {name} == {value}" for name, value in fixed.items())
         yield from (f"    assert {self.python(guard)}" for guard in self.sizes.guards)
+
+    def body(self, steps: Sequence[Step]) -> Iterator[str]:
+        outputs = self.program.outputs
+        last = {t: step for step in steps for t in step.tensors() if t not in self.program.inputs}
         for step in steps:
             yield from self._allocate(step.kernel.written())
             if isinstance(step, HopperStep):
                 yield from self._launch_persistent(step)
             else:
                 yield f"    {self._launch(step)}"
-        yield from self._allocate(self.program.outputs)
-        yield f"    return {', '.join(self.names[tensor] for tensor in self.program.outputs)}"
+            spent = [self.names[t] for t, at in last.items() if at is step and t not in outputs]
+            if spent and step is not steps[-1]:
+                yield f"    del {', '.join(spent)}"
+        yield from self._allocate(outputs)
+        yield f"    return {', '.join(self.names[tensor] for tensor in outputs)}{',' * self.static}"
 
     def _allocate(self, tensors: Sequence[Tensor]) -> Iterator[str]:
         for tensor in tensors:
@@ -190,6 +221,8 @@ class _Launcher:
             else self.python(axis.extent)
             for axis in step.kernel.grid
         ]
+        if self.static:
+            counts = [str(math.prod(-(-self.sizes(a) // step.blocks.get(a, 1)) for a in step.kernel.grid))]
         grid = f"[({' * '.join(counts) or 1},)]" if step.emitter == "triton" else ""
         return (
             f"{source.name}{grid}(\n"

@@ -1,9 +1,11 @@
 """Small things about Dynamo's graphs."""
 
+import contextlib
+import logging
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -112,14 +114,29 @@ def is_whole_program(module: fx.GraphModule) -> bool:
     return reason is not None and not reason.graph_break and frame.co_name == "whole_program"
 
 
-def compile_afresh(function: Callable[..., Any], backend: Callable[..., Any]) -> Callable[..., Any]:
+@contextlib.contextmanager
+def errors_not_logged() -> Iterator[None]:
+    """Fake tensors log the traceback of each error that they also raise."""
+
+    def is_plain(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addFilter(is_plain)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_plain)
+
+
+def compile_afresh(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
     """`torch.compile` at fixed sizes, with a cache of its own."""
 
     def whole_program(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     whole_program.__code__ = whole_program.__code__.replace()
-    return torch.compile(whole_program, backend=backend, dynamic=False)
+    return torch.compile(whole_program, backend=backend, dynamic=False, fullgraph=fullgraph)
 
 
 def size_node(graph: fx.Graph, expr: Expr, suppliers: Mapping[str, fx.Node]) -> Any:

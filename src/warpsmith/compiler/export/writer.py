@@ -1,0 +1,193 @@
+"""Compiles a captured model, and writes it as a subclass beside the model's own source."""
+
+import ast
+import builtins
+import copy
+import functools
+import io
+import tokenize
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import fx
+
+from warpsmith.compiler.backend import Backend, Left
+from warpsmith.compiler.compiled import Compiled
+from warpsmith.compiler.emit.standalone import Launcher, Parts
+from warpsmith.compiler.export import support
+from warpsmith.compiler.export.capture import Captured
+from warpsmith.compiler.export.printing import Printer
+from warpsmith.compiler.frontend.seeding import rate_of
+from warpsmith.compiler.options import Options
+from warpsmith.compiler.planning import Plan, deep_recursion
+from warpsmith.compiler.region import Region
+from warpsmith.compiler.steps import KernelInfo
+from warpsmith.measure.devices import Device
+
+# Makes the plan of a program, for arguments like these meta tensors and integers.
+Planner = Callable[[Compiled, Sequence[Any]], Plan]
+_CLASS = '''
+class {name}({base}):
+    """For inference, at the sizes and in the training modes that it was compiled for."""
+
+    def __init__(self, *args, **kwargs):
+        if arguments_digest(args, kwargs) != {digest!r}:
+            raise ValueError("its kernels were compiled for a model built with other arguments")
+        super().__init__(*args, **kwargs){replayed}
+
+    @torch.no_grad()
+    def forward(self, *inputs):
+        {modules}check_call(self, inputs, INPUT_FORMS, TRAINING_MODES, tf32={tf32})
+        device = {device}
+        check_device(device, capability={capability}, interpretable={interpretable})
+        with torch.cuda.device(-1 if device.index is None else device.index):
+            return {call}
+'''
+
+
+class _Asked(frozenset[str]):
+    """Remembers which names were looked for in it."""
+
+    def __init__(self, _: Collection[str]) -> None:
+        self.asked: set[object] = set()
+
+    def __contains__(self, name: object) -> bool:
+        self.asked.add(name)
+        return super().__contains__(name)
+
+
+@dataclass
+class Forward:
+    """A forward pass as text: `fused_forward(self, inputs, device)`, with its kernels."""
+
+    parts: Parts
+    kernels: list[KernelInfo]
+    left: list[Left]
+    met: set[object]  # the families of operations that the model has
+    calls: int  # launches of kernels, and calls of PyTorch
+
+
+def compile_forward(captured: Captured, options: Options, planner: Planner) -> Forward:
+    module = fx.GraphModule(captured.module, copy.deepcopy(captured.module.graph))
+    leave = _Asked(options.leave)
+    backend = Backend(Options(rest="aten", leave=leave), for_gpu=True)
+    # A kernel would draw another mask than PyTorch does from the same seed.
+    random = {node: node.target for node in module.graph.nodes if rate_of(node)}
+    for node, target in random.items():
+        node.target = functools.wraps(target)(functools.partial(target))  # type: ignore[arg-type]
+    with torch.no_grad():
+        backend(module, [])
+    for node, target in random.items():
+        node.target = target
+    parts, functions, plans = Parts(), {}, {}  # type: ignore[var-annotated]
+    calls = [node for node in module.graph.nodes if isinstance(node.target, Region)]
+    names: dict[fx.Node, str] = {}
+    for node in calls:
+        region = node.target
+        key = region.compiled, repr([_layout(x) for x in region.examples])
+        if key not in plans:
+            plans[key], functions[key] = planner(region.compiled, region.examples), f"region_{len(plans)}"
+            parts.add_kernels(plans[key].steps)
+            with deep_recursion():
+                parts.add("\n".join(_function(functions[key], region, plans[key])))
+        names[node] = functions[key]
+    printer = Printer(names)
+    body = [f"    {line}" for line in printer.lines(module.graph, captured)]
+    parts.add("\n".join([*printer.imports, "def fused_forward(self, inputs, device):", *body]))
+    kernels = [step.info() for plan in plans.values() for step in plan.steps]
+    count = sum(node.op.startswith("call_") for node in module.graph.nodes) + len(kernels)
+    return Forward(parts, list(dict.fromkeys(kernels)), backend.left, leave.asked, count)
+
+
+def _layout(example: Any) -> Any:
+    if not isinstance(example, torch.Tensor):
+        return example
+    return example.dtype, tuple(example.shape), example.stride()
+
+
+def _function(name: str, region: Region, plan: Plan) -> Iterator[str]:
+    inputs = [tensor.name for tensor in plan.program.inputs]
+    yield f"def {name}({', '.join(['device', *inputs, *region.compiled.extra_sizes])}):"
+    yield f"    {region.why.capitalize() + '.'!r}"
+    for each, example in zip(inputs, region.examples, strict=False):
+        yield f"    {each} = laid_out({each}, device, {', '.join(map(str, _layout(example)))})"
+    yield from Launcher(plan.program, plan.sizes, static=True).body(plan.steps)
+
+
+@dataclass(frozen=True)
+class Original:
+    """A model with the text that defines its class, and what it was built and traced with."""
+
+    source: str
+    model: torch.nn.Module
+    arguments: Sequence[Any]
+    inputs: Sequence[Any]
+    device: str  # Python for the device that a call runs on
+
+
+def subclass(
+    original: Original, forward: Forward, target: Device, name: str, base: str, replay: bool
+) -> str:
+    """The original's source, then the class `name`. With `replay`, calls run as a CUDA graph."""
+    parts = copy.deepcopy(forward.parts)
+    helpers = resources.files(__package__).joinpath("support.py").read_text("utf-8")
+    parts.add(helpers if replay else helpers.partition("class Replayed")[0])
+    modes = support.modes_of(support.modules_of(original.model))
+    parts.add(f"INPUT_FORMS = {support.form_of(list(original.inputs))}")
+    parts.add(f"TRAINING_MODES = {f'[True] * {len(modes)}' if all(modes) else modes}")
+    text = _CLASS.format(
+        name=name,
+        base=base,
+        digest=support.arguments_digest(original.arguments, {}),
+        replayed="\n        self.replayed = Replayed(fused_forward)" * replay,
+        modules="modules = " * replay,
+        tf32=any('"tf32"' in kernel.source for kernel in forward.kernels),
+        device=original.device,
+        capability=target.capability,
+        interpretable=not replay and all(k.emitter in ("triton", "torch") for k in forward.kernels),
+        call="self.replayed(self, inputs, device, modules)"
+        if replay
+        else "fused_forward(self, inputs, device)",
+    )
+    parts.add(text)
+    theirs = original.source.removeprefix("\ufeff").rstrip()
+    return f"{theirs}\n\n\n# Compiled for {target.name!r}.\n{_apart(str(parts), theirs, name)}"
+
+
+def _bindings(source: str) -> dict[str, str]:
+    """What each global name is bound to: an import's target, or else nothing that we know."""
+    tree, found = ast.parse(source), {}
+    pending: list[ast.AST] = [*tree.body]
+    for node in pending:
+        if isinstance(node, ast.Import):
+            found |= {(a.asname or a.name.split(".")[0]): a.name if a.asname else a.name.split(".")[0] for a in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            found |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found[node.name] = ""
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found[node.id] = ""
+        else:
+            pending += ast.iter_child_nodes(node)
+    return found
+
+
+def _apart(ours: str, theirs: str, kept: str) -> str:
+    """Our text, with other names for those that the model's own source gives another meaning."""
+    own, taken = _bindings(ours), _bindings(theirs)
+    tokens = list(tokenize.generate_tokens(io.StringIO(ours).readline))
+    used = {token.string for token in tokens if token.type == tokenize.NAME}
+    hidden = sorted(used & set(taken) & set(vars(builtins)) - set(own))
+    clashing = {n for n in own if n != kept and n in taken and (not own[n] or own[n] != taken[n])}
+    clashing |= {n for n in own if n != kept and n in vars(builtins)}
+    lines = ours.splitlines(keepends=True)
+    for before, token in reversed(list(zip(tokens, tokens[1:]))):
+        if token.string in (*clashing, *hidden) and before.string != ".":
+            row, end = token.end
+            alias = f" as {token.string}" if before.string == "import" else ""
+            if before.string != "from":
+                lines[row - 1] = f"{lines[row - 1][:end]}{alias}_fused{lines[row - 1][end:]}"
+    return "".join([*(f"from builtins import {n} as {n}_fused\n" for n in hidden), *lines])
