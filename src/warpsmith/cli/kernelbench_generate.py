@@ -91,7 +91,7 @@ def generate(
         asking = max_tokens, retries, request_timeout, _fields(options or [])
         endpoint = None if only == "judge" else _endpoint(url, model, key_variable, *asking)
         with output.stdout_kept_clean():
-            run, chosen = _problems(folder.expanduser(), source, level, problems.parse_ids(ids))
+            run, chosen = open_problems(folder.expanduser(), source, level, problems.parse_ids(ids))
             given = loop.starts(start.expanduser(), run.level, chosen, samples) if start else None
             judging = None if only == "ask" else loop.Judging.here(rules, profile)
             report = loop.generate(run, chosen, plan, endpoint, judging, given, output.Progress())
@@ -115,7 +115,7 @@ def _endpoint(url: str | None, model: str | None, variable: str, *more: Any) -> 
     return Endpoint(url, model, key, *more)
 
 
-def _problems(
+def open_problems(
     folder: Path, source: str | None, level: int | None, ids: list[int]
 ) -> tuple[Run, list[problems.Problem]]:
     if level is None and not any(folder.glob("*")):

@@ -50,6 +50,11 @@ def profile(problem: Problem, solution: str, rules: Rules) -> dict[str, Any]:
     return {"failure": found["detail"]} if "reason" in found else found
 
 
+def compile_plans(task: str, problem: Problem, rules: Rules, given: Any) -> dict[str, Any]:
+    """One of `solver.TASKS`. The answer has its `candidates`, or else a `detail`."""
+    return _submit(task, problem, json.dumps(given), rules, device_of(rules))  # type: ignore[no-any-return]
+
+
 def device_of(rules: Rules) -> str:
     from warpsmith.programs.request import device_named
 

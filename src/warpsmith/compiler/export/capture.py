@@ -14,8 +14,11 @@ from torch import fx, nn
 from torch._dynamo.exc import TorchDynamoException
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.export import recurrent
 from warpsmith.compiler.frontend.fx_tools import compile_afresh, errors_not_logged, example
 from warpsmith.measure import trees
+
+_PLAIN = (torch.Tensor, list, tuple, dict, int, float, str, type(None))
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ def capture(model: nn.Module, inputs: Sequence[Any]) -> Captured:
     given = trees.tensors(list(inputs), "").values()
     if len({*map(id, given)}) < len(given):
         raise Unsupported("one tensor is given as two inputs")
+    if odd := [x for _, x in trees.walk(list(inputs), "") if not isinstance(x, _PLAIN)]:
+        raise Unsupported(f"one of its inputs is a {type(odd[0]).__name__}")
     known = {id(tensor): path for path, tensor in reversed(list(_tensors(model, inputs)))}
     graphs: list[Captured] = []
     outputs: list[Any] = []
@@ -88,7 +93,7 @@ def capture(model: nn.Module, inputs: Sequence[Any]) -> Captured:
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     try:
-        with torch.no_grad(), errors_not_logged(), torch._dynamo.config.patch(allow_rnn=True):
+        with torch.no_grad(), errors_not_logged(), recurrent.kept_whole():
             yield
     except TorchDynamoException as error:
         if isinstance(inner := getattr(error, "inner_exception", None), Unsupported):

@@ -67,8 +67,12 @@ class Printer:
         yield "return result"
 
     def _call(self, node: fx.Node) -> str:
-        args = [*map(self.value, node.args)]
-        args += (f"{name}={self.value(value)}" for name, value in node.kwargs.items())
+        # The model was traced on the CPU, which stands for whatever device it is called on.
+        args = ["device" if node.target == "to" and x == "cpu" else self.value(x) for x in node.args]
+        for name, value in node.kwargs.items():
+            args.append(f"{name}={'device' if name == 'device' and value else self.value(value)}")
+        if node.target == "cpu":
+            return f"{args[0]}.to(device)"
         if node.op == "call_method":
             return f"{args[0]}.{node.target}({', '.join(args[1:])})"
         if node.op != "call_function":

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,11 @@ def form_of(value: Any) -> Any:
         return value.dtype, tuple(value.shape)
     if isinstance(value, dict):
         return {key: form_of(item) for key, item in value.items()}
-    return [form_of(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [form_of(item) for item in value]
+    if value is None or isinstance(value, int | float | str | torch.dtype):
+        return value
+    return re.sub(" at 0x[0-9a-f]+", "", repr(value))
 
 
 def modules_of(model: torch.nn.Module) -> list[Any]:
@@ -74,36 +79,37 @@ def check_call(model: Any, inputs: Any, forms: Any, modes: Any, tf32: bool) -> l
     return modules
 
 
-class Replayed:
-    """Runs a forward pass as a CUDA graph from its second call on.
+class Replay:
+    """A model's CUDA graph, with the addresses of the tensors that it reads."""
 
-    The graph reads the model's tensors where they are, so it is made again if one has moved.
-    """
-
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self.forward, self.addresses = forward, []  # type: ignore[var-annotated]
+    def __init__(self, addresses: Sequence[Any] = ()) -> None:
+        self.addresses = addresses
         self.graph: Any = None
+        self.inputs: Any = None
+        self.result: Any = None
 
     def __reduce__(self) -> Any:
-        return Replayed, (self.forward,)
+        return Replay, ()
 
-    def __call__(self, model: Any, inputs: Any, device: Any, modules: Sequence[Any]) -> Any:
-        tables = [table for module in modules for table in (module._parameters, module._buffers)]
-        addresses = [device, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
-        if addresses != self.addresses:
-            # This call compiles the kernels, which no capture may do.
-            result = self.forward(model, inputs, device)
-            self.addresses, self.graph = addresses, None
-            return result
-        if self.graph is None:
-            self.inputs = _each(torch.empty_like, inputs)
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                self.result = self.forward(model, self.inputs, device)
-            self.graph = graph
-        _each(torch.Tensor.copy_, self.inputs, inputs)
-        self.graph.replay()
-        return _each(torch.clone, self.result)
+
+def replayed(forward: Any, model: Any, inputs: Any, device: Any, modules: Sequence[Any]) -> Any:
+    """Runs a forward pass as a CUDA graph from its second call on, while no weight moves."""
+    tables = [table for module in modules for table in (module._parameters, module._buffers)]
+    addresses = [device, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
+    replay = vars(model).get("_replay")
+    if replay is None or replay.addresses != addresses:
+        # This call compiles the kernels, which no capture may do.
+        result = forward(model, inputs, device)
+        model._replay = Replay(addresses)
+        return result
+    if replay.graph is None:
+        replay.inputs, graph = _each(torch.empty_like, inputs), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            replay.result = forward(model, replay.inputs, device)
+        replay.graph = graph
+    _each(torch.Tensor.copy_, replay.inputs, inputs)
+    replay.graph.replay()
+    return _each(torch.clone, replay.result)
 
 
 def _each(function: Callable[..., Any], first: Any, *rest: Any) -> Any:

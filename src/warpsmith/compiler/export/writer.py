@@ -2,8 +2,8 @@
 
 import ast
 import builtins
+import contextlib
 import copy
-import functools
 import io
 import tokenize
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -14,17 +14,20 @@ from typing import Any
 import torch
 from torch import fx
 
-from warpsmith.compiler.backend import Backend, Left
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.backend import Backend
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.emit.standalone import Launcher, Parts
-from warpsmith.compiler.export import support
+from warpsmith.compiler.export import recurrent, support
 from warpsmith.compiler.export.capture import Captured
 from warpsmith.compiler.export.printing import Printer
+from warpsmith.compiler.frontend.fx_tools import operation_name
 from warpsmith.compiler.frontend.seeding import rate_of
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.planning import Plan, deep_recursion
 from warpsmith.compiler.region import Region
 from warpsmith.compiler.steps import KernelInfo
+from warpsmith.measure import trees
 from warpsmith.measure.devices import Device
 
 # Makes the plan of a program, for arguments like these meta tensors and integers.
@@ -36,7 +39,7 @@ class {name}({base}):
     def __init__(self, *args, **kwargs):
         if arguments_digest(args, kwargs) != {digest!r}:
             raise ValueError("its kernels were compiled for a model built with other arguments")
-        super().__init__(*args, **kwargs){replayed}
+        super().__init__(*args, **kwargs)
 
     @torch.no_grad()
     def forward(self, *inputs):
@@ -65,23 +68,17 @@ class Forward:
 
     parts: Parts
     kernels: list[KernelInfo]
-    left: list[Left]
+    left: dict[str, str]  # PyTorch's operations, with a reason
     met: set[object]  # the families of operations that the model has
-    calls: int  # launches of kernels, and calls of PyTorch
 
 
-def compile_forward(captured: Captured, options: Options, planner: Planner) -> Forward:
+def compile_forward(captured: Captured, families: Collection[str], planner: Planner) -> Forward:
+    """The `families` named are left to PyTorch."""
     module = fx.GraphModule(captured.module, copy.deepcopy(captured.module.graph))
-    leave = _Asked(options.leave)
+    leave = _Asked(families)
     backend = Backend(Options(rest="aten", leave=leave), for_gpu=True)
-    # A kernel would draw another mask than PyTorch does from the same seed.
-    random = {node: node.target for node in module.graph.nodes if rate_of(node)}
-    for node, target in random.items():
-        node.target = functools.wraps(target)(functools.partial(target))  # type: ignore[arg-type]
-    with torch.no_grad():
+    with torch.no_grad(), _unread(module.graph) as reasons:
         backend(module, [])
-    for node, target in random.items():
-        node.target = target
     parts, functions, plans = Parts(), {}, {}  # type: ignore[var-annotated]
     calls = [node for node in module.graph.nodes if isinstance(node.target, Region)]
     names: dict[fx.Node, str] = {}
@@ -98,8 +95,31 @@ def compile_forward(captured: Captured, options: Options, planner: Planner) -> F
     body = [f"    {line}" for line in printer.lines(module.graph, captured)]
     parts.add("\n".join([*printer.imports, "def fused_forward(self, inputs, device):", *body]))
     kernels = [step.info() for plan in plans.values() for step in plan.steps]
-    count = sum(node.op.startswith("call_") for node in module.graph.nodes) + len(kernels)
-    return Forward(parts, list(dict.fromkeys(kernels)), backend.left, leave.asked, count)
+    left = {entry.operation: entry.reason for entry in backend.left} | reasons
+    return Forward(parts, list(dict.fromkeys(kernels)), left, leave.asked)
+
+
+@contextlib.contextmanager
+def _unread(graph: fx.Graph) -> Iterator[dict[str, str]]:
+    """Hides from the compiler what PyTorch must run. Gives the reason for each operation."""
+    targets, reasons = {}, {}
+    for node in graph.nodes:
+        if rate_of(node):
+            reason = "a kernel would draw another mask than PyTorch does from the same seed"
+        elif node.target in recurrent.REAL:
+            reason = "a recurrent layer: the vendor library's"
+        else:
+            continue
+
+        def refuse(*_: object, **__: object) -> None:
+            raise Unsupported("it is hidden")
+
+        refuse.__name__ = operation_name(node)
+        reasons[refuse.__name__] = reason
+        targets[node], node.target = recurrent.REAL.get(node.target, node.target), refuse
+    yield reasons
+    for node, target in targets.items():
+        node.target = target
 
 
 def _layout(example: Any) -> Any:
@@ -125,7 +145,6 @@ class Original:
     model: torch.nn.Module
     arguments: Sequence[Any]
     inputs: Sequence[Any]
-    device: str  # Python for the device that a call runs on
 
 
 def subclass(
@@ -134,21 +153,21 @@ def subclass(
     """The original's source, then the class `name`. With `replay`, calls run as a CUDA graph."""
     parts = copy.deepcopy(forward.parts)
     helpers = resources.files(__package__).joinpath("support.py").read_text("utf-8")
-    parts.add(helpers if replay else helpers.partition("class Replayed")[0])
+    parts.add(helpers if replay else helpers.partition("class Replay")[0])
     modes = support.modes_of(support.modules_of(original.model))
-    parts.add(f"INPUT_FORMS = {support.form_of(list(original.inputs))}")
+    parts.add(f"INPUT_FORMS = {Printer({}).value(support.form_of(original.inputs))}")
     parts.add(f"TRAINING_MODES = {f'[True] * {len(modes)}' if all(modes) else modes}")
+    first = next(iter(trees.tensors(list(original.inputs), "inputs")), "next(self.parameters())")
     text = _CLASS.format(
         name=name,
         base=base,
         digest=support.arguments_digest(original.arguments, {}),
-        replayed="\n        self.replayed = Replayed(fused_forward)" * replay,
         modules="modules = " * replay,
         tf32=any('"tf32"' in kernel.source for kernel in forward.kernels),
-        device=original.device,
+        device=f"{first}.device",
         capability=target.capability,
         interpretable=not replay and all(k.emitter in ("triton", "torch") for k in forward.kernels),
-        call="self.replayed(self, inputs, device, modules)"
+        call="replayed(fused_forward, self, inputs, device, modules)"
         if replay
         else "fused_forward(self, inputs, device)",
     )

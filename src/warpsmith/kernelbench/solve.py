@@ -1,0 +1,143 @@
+"""Filling a run folder with the compiler's solutions.
+
+Each problem gets a few plans. On a GPU they race, and the fastest that the judge accepts stays.
+`solved/` holds them all, so a second run does only the rest.
+"""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from warpsmith.base import cache
+from warpsmith.base.errors import InputError
+from warpsmith.compiler.version import compiler_version
+from warpsmith.kernelbench import evaluate, judge, runs
+from warpsmith.kernelbench.problems import Problem
+from warpsmith.kernelbench.solver import Candidate, How
+from warpsmith.kernelbench.verdict import Rules
+from warpsmith.report.record import from_data, to_data
+
+
+@dataclass
+class Solved:
+    problem: int
+    name: str
+    terms: str  # a digest of all that the plans depend on
+    device: str
+    plans: list[Candidate]  # the best first
+    failure: str = ""  # why there are none
+    verdict: str | None = None  # the judge's reason, for the chosen one
+
+    @property
+    def chosen(self) -> Candidate | None:
+        return next((plan for plan in self.plans if not plan.failure), None)
+
+
+@dataclass(frozen=True)
+class Solver:
+    run: runs.Run
+    rules: Rules
+    how: How
+    sample: int = 0
+    jobs: int | None = None
+    progress: Callable[[str], None] = lambda line: None
+
+    def solve(self, problems: Sequence[Problem], judged: bool, again: bool) -> list[Solved]:
+        device = judge.device_of(self.rules)
+        found = {p.id: old for p in problems if (old := self._earlier(p))}
+        for problem in problems:
+            self._refuse_to_replace(problem, found.get(problem.id))
+        self.run.add_problems(problems)
+        todo = [p for p in problems if again or not self._stands(p, found.get(p.id), device)]
+        self.progress(f"{len(todo)} of {len(problems)} problems to compile")
+        with judge.turn(device):
+            results = evaluate._each(self._compile, todo, self.jobs or len(os.sched_getaffinity(0)))  # type: ignore
+            for count, (problem, solved) in enumerate(results, 1):
+                self._save(solved, found.get(problem.id))
+                found[problem.id] = solved
+                outcome = solved.chosen.name if solved.chosen else "no solution"
+                self.progress(f"{count}/{len(todo)} {problem.name}: {outcome}")
+        listed = [found[problem.id] for problem in problems]
+        for solved in listed:
+            self._save(solved, solved)  # a kill may have come between its two files
+        if judged:
+            self._judge(listed)
+        return listed
+
+    def _terms(self, problem: Problem) -> str:
+        sizes = self.rules.precision, self.rules.budget_gb
+        lines = "\n".join(problem.code.splitlines())
+        return cache.digest(lines, compiler_version(), repr(self.how), repr(sizes))
+
+    def _stands(self, problem: Problem, old: Solved | None, device: str) -> bool:
+        """What a GPU chose is never replaced by a guess."""
+        if old is None or not old.plans:
+            return False
+        if (old.device == "cpu") != (device == "cpu"):
+            return device == "cpu"
+        return old.terms == self._terms(problem)
+
+    def _compile(self, problem: Problem) -> Solved:
+        device = judge.device_of(self.rules)
+        solved = Solved(problem.id, problem.name, self._terms(problem), device, [])
+        answer = judge.compile_plans("solve", problem, self.rules, to_data(self.how))
+        if "candidates" not in answer:
+            return dataclasses.replace(solved, failure=answer["detail"])
+        if device != "cpu":
+            # If a kernel breaks the process, the plans keep their order and the judge finds it.
+            raced = judge.compile_plans("race", problem, self.rules, answer["candidates"])
+            answer = raced if "candidates" in raced else answer
+        plans = from_data(list[Candidate], answer["candidates"])
+        solved.plans = sorted(plans, key=lambda plan: (plan.ms is None, plan.ms or 0))
+        return solved
+
+    def _judge(self, listed: Sequence[Solved]) -> None:
+        pending = {solved.problem: solved for solved in listed if solved.chosen}
+        while pending:
+            verdicts = evaluate.evaluate(
+                self.run, self.rules, list(pending), self.jobs, progress=self.progress
+            )
+            for number, solved in list(pending.items()):
+                verdict, before = verdicts[number, self.sample], dataclasses.replace(solved)
+                chosen, solved.verdict = solved.chosen, verdict.reason
+                others = [plan for plan in solved.plans if plan is not chosen and not plan.failure]
+                if chosen and others and verdict.judged and not verdict:
+                    chosen.failure = f"rejected as {verdict.reason}: {verdict.detail}"
+                    solved.verdict = None
+                else:
+                    del pending[number]
+                self._save(solved, before)
+
+    def _path(self, problem: int) -> Path:
+        name = self.run.solution_path(problem, self.sample).with_suffix(".json").name
+        return self.run.path / "solved" / name
+
+    def _earlier(self, problem: Problem) -> Solved | None:
+        path = self._path(problem.id)
+        return from_data(Solved, runs.read_json(path), str(path)) if path.exists() else None
+
+    def _refuse_to_replace(self, problem: Problem, old: Solved | None) -> None:
+        path = self.run.solution_path(problem.id, self.sample)
+        if path.exists() and _lines(self.run.solution(problem.id, self.sample)) not in [
+            _lines(plan.source) for plan in (old.plans if old else ())
+        ]:
+            raise InputError(
+                f"{path} is not as `solve` wrote it: move it, or choose another --sample"
+            )
+
+    def _save(self, solved: Solved, old: Solved | None) -> None:
+        """At every moment the solution is one of the record's, so it is known to be ours."""
+        path = self.run.solution_path(solved.problem, self.sample)
+        if old is None or old.plans is not solved.plans:
+            path.unlink(missing_ok=True)
+        record: dict[str, Any] = {"format": runs.FORMAT, **to_data(solved)}
+        runs.write_json(self._path(solved.problem), record)
+        if solved.chosen:
+            self.run.save_solution(solved.problem, self.sample, solved.chosen.source)
+
+
+def _lines(text: str) -> list[str]:
+    return text.removeprefix("\ufeff").splitlines()
