@@ -59,7 +59,9 @@ def solve(
         print(to_json({"level": run.level, "protocol": protocol, "problems": [*map(_row, listed)]}))
     else:
         _show(listed, protocol)
-    raise typer.Exit(int(any(not it.chosen or it.verdict not in (None, "correct") for it in listed)))
+    raise typer.Exit(
+        int(any(not it.chosen or it.verdict not in (None, "correct") for it in listed))
+    )
 
 
 def _row(solved: "Solved") -> dict[str, object]:

@@ -1,8 +1,7 @@
 """Stand-alone source for a program on a target, with every stage on the way. It needs no GPU."""
 
 import contextlib
-import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 

@@ -28,7 +28,9 @@ def _caller_is_there() -> None:
 
 def _serve(job: dict[str, Any], scratch: Path) -> Any:
     rules = from_data(Rules, job["rules"])
-    main = functools.partial(solver.main if job["task"] in solver.TASKS else referee.main, job, scratch)
+    main = functools.partial(
+        solver.main if job["task"] in solver.TASKS else referee.main, job, scratch
+    )
     memory = max(processes.half_of_memory(), (rules.memory_gb or 0) * 2**30)
     seconds = 3 * rules.timeout + _SPARE_SECONDS
     process = processes.Process(main, scratch / "referee.log", seconds, memory)

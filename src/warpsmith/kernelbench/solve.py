@@ -54,7 +54,9 @@ class Solver:
         todo = [p for p in problems if again or not self._stands(p, found.get(p.id), device)]
         self.progress(f"{len(todo)} of {len(problems)} problems to compile")
         with judge.turn(device):
-            results = evaluate._each(self._compile, todo, self.jobs or len(os.sched_getaffinity(0)))  # type: ignore
+            results: Any = evaluate._each(
+                self._compile, todo, self.jobs or len(os.sched_getaffinity(0))
+            )  # type: ignore
             for count, (problem, solved) in enumerate(results, 1):
                 self._save(solved, found.get(problem.id))
                 found[problem.id] = solved

@@ -166,7 +166,9 @@ def _original(code: str, dtype: torch.dtype) -> writer.Original:
 
 def _like(dtype: torch.dtype) -> Any:
     """Memory that is never touched is never really allocated."""
-    return lambda t: torch.empty_like(t, dtype=dtype if t.is_floating_point() else None, device="cpu")
+    return lambda t: torch.empty_like(
+        t, dtype=dtype if t.is_floating_point() else None, device="cpu"
+    )
 
 
 def _bytes(tree: Any) -> int:
@@ -198,7 +200,9 @@ class _Planner:
 
 def _touched(compiled: Compiled, values: dict[str, int]) -> int:
     program, counts = compiled.program, Sizes(values)
-    return sum(counts.count(t.shape) * t.dtype.itemsize for t in (*program.inputs, *program.outputs))
+    return sum(
+        counts.count(t.shape) * t.dtype.itemsize for t in (*program.inputs, *program.outputs)
+    )
 
 
 def _filled(like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -78,7 +78,9 @@ def standalone(
     parts.add_kernels(steps)
     parts.add(_IS_LIKE)
     launcher = Launcher(program, sizes)
-    parts.add("\n".join([*launcher.checking(steps, shaped, parameters, fixed), *launcher.body(steps)]))
+    parts.add(
+        "\n".join([*launcher.checking(steps, shaped, parameters, fixed), *launcher.body(steps)])
+    )
     return str(parts)
 
 
@@ -222,7 +224,9 @@ class Launcher:
             for axis in step.kernel.grid
         ]
         if self.static:
-            counts = [str(math.prod(-(-self.sizes(a) // step.blocks.get(a, 1)) for a in step.kernel.grid))]
+            counts = [
+                str(math.prod(-(-self.sizes(a) // step.blocks.get(a, 1)) for a in step.kernel.grid))
+            ]
         grid = f"[({' * '.join(counts) or 1},)]" if step.emitter == "triton" else ""
         return (
             f"{source.name}{grid}(\n"

@@ -68,7 +68,9 @@ class Printer:
 
     def _call(self, node: fx.Node) -> str:
         # The model was traced on the CPU, which stands for whatever device it is called on.
-        args = ["device" if node.target == "to" and x == "cpu" else self.value(x) for x in node.args]
+        args = [
+            "device" if node.target == "to" and x == "cpu" else self.value(x) for x in node.args
+        ]
         for name, value in node.kwargs.items():
             args.append(f"{name}={'device' if name == 'device' and value else self.value(value)}")
         if node.target == "cpu":

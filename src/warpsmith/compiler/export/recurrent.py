@@ -31,5 +31,8 @@ REAL = {_stand_in(name): getattr(torch, name) for name in _NAMES}
 def kept_whole() -> Iterator[None]:
     cells = {f"{name}_cell": getattr(torch, f"{name}_cell") for name in _NAMES}
     functions = types.SimpleNamespace(**cells, **{f.__name__: f for f in REAL})
-    with mock.patch("torch.nn.modules.rnn._VF", functions), torch._dynamo.config.patch(allow_rnn=True):
+    with (
+        mock.patch("torch.nn.modules.rnn._VF", functions),
+        torch._dynamo.config.patch(allow_rnn=True),
+    ):
         yield

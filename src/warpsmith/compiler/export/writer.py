@@ -1,11 +1,7 @@
 """Compiles a captured model, and writes it as a subclass beside the model's own source."""
 
-import ast
-import builtins
 import contextlib
 import copy
-import io
-import tokenize
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -20,6 +16,7 @@ from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.emit.standalone import Launcher, Parts
 from warpsmith.compiler.export import recurrent, support
 from warpsmith.compiler.export.capture import Captured
+from warpsmith.compiler.export.names import apart
 from warpsmith.compiler.export.printing import Printer
 from warpsmith.compiler.frontend.fx_tools import operation_name
 from warpsmith.compiler.frontend.seeding import rate_of
@@ -86,7 +83,10 @@ def compile_forward(captured: Captured, families: Collection[str], planner: Plan
         region = node.target
         key = region.compiled, repr([_layout(x) for x in region.examples])
         if key not in plans:
-            plans[key], functions[key] = planner(region.compiled, region.examples), f"region_{len(plans)}"
+            plans[key], functions[key] = (
+                planner(region.compiled, region.examples),
+                f"region_{len(plans)}",
+            )
             parts.add_kernels(plans[key].steps)
             with deep_recursion():
                 parts.add("\n".join(_function(functions[key], region, plans[key])))
@@ -173,40 +173,4 @@ def subclass(
     )
     parts.add(text)
     theirs = original.source.removeprefix("\ufeff").rstrip()
-    return f"{theirs}\n\n\n# Compiled for {target.name!r}.\n{_apart(str(parts), theirs, name)}"
-
-
-def _bindings(source: str) -> dict[str, str]:
-    """What each global name is bound to: an import's target, or else nothing that we know."""
-    tree, found = ast.parse(source), {}
-    pending: list[ast.AST] = [*tree.body]
-    for node in pending:
-        if isinstance(node, ast.Import):
-            found |= {(a.asname or a.name.split(".")[0]): a.name if a.asname else a.name.split(".")[0] for a in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            found |= {a.asname or a.name: f"{node.module}.{a.name}" for a in node.names}
-        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            found[node.name] = ""
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            found[node.id] = ""
-        else:
-            pending += ast.iter_child_nodes(node)
-    return found
-
-
-def _apart(ours: str, theirs: str, kept: str) -> str:
-    """Our text, with other names for those that the model's own source gives another meaning."""
-    own, taken = _bindings(ours), _bindings(theirs)
-    tokens = list(tokenize.generate_tokens(io.StringIO(ours).readline))
-    used = {token.string for token in tokens if token.type == tokenize.NAME}
-    hidden = sorted(used & set(taken) & set(vars(builtins)) - set(own))
-    clashing = {n for n in own if n != kept and n in taken and (not own[n] or own[n] != taken[n])}
-    clashing |= {n for n in own if n != kept and n in vars(builtins)}
-    lines = ours.splitlines(keepends=True)
-    for before, token in reversed(list(zip(tokens, tokens[1:]))):
-        if token.string in (*clashing, *hidden) and before.string != ".":
-            row, end = token.end
-            alias = f" as {token.string}" if before.string == "import" else ""
-            if before.string != "from":
-                lines[row - 1] = f"{lines[row - 1][:end]}{alias}_fused{lines[row - 1][end:]}"
-    return "".join([*(f"from builtins import {n} as {n}_fused\n" for n in hidden), *lines])
+    return f"{theirs}\n\n\n# Compiled for {target.name!r}.\n{apart(str(parts), theirs, name)}"

@@ -129,7 +129,9 @@ def errors_not_logged() -> Iterator[None]:
         logger.removeFilter(is_plain)
 
 
-def compile_afresh(function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool = False) -> Callable[..., Any]:
+def compile_afresh(
+    function: Callable[..., Any], backend: Callable[..., Any], fullgraph: bool = False
+) -> Callable[..., Any]:
     """`torch.compile` at fixed sizes, with a cache of its own."""
 
     def whole_program(*args: Any, **kwargs: Any) -> Any:
