@@ -7,7 +7,6 @@ changes a tensor or a mode, or whose effects are unknown. After one, earlier val
 import contextlib
 import dataclasses
 import logging
-import math
 import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -108,7 +107,6 @@ class LoweredGraph:
             [t for node in graph.nodes for t in example_tensors(node)]
         )
         self._lower()
-        self._postpone_last_writes()
 
     def _lower(self) -> None:
         for node in self.graph.find_nodes(op="placeholder"):
@@ -129,15 +127,6 @@ class LoweredGraph:
         finally:
             for mode in reversed(entered.values()):
                 _exit_autocast(mode)
-
-    def _postpone_last_writes(self) -> None:
-        """What only the graph's last writes read is no more urgent than its results."""
-        writes = {write for norm in self.deferred for write in norm.writes}
-        for node in reversed(self.graph.nodes):
-            if example_tensors(node):
-                break
-            if node in writes:
-                self.positions[node] = math.inf  # type: ignore[assignment]
 
     def _switch_autocast(self, node: fx.Node, entered: dict[fx.Node, Any]) -> None:
         before = _autocast_state()
