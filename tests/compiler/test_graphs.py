@@ -169,7 +169,7 @@ def with_a_loop(x, y):
 
 FOREIGN = {
     "graph break": with_a_break,
-    "no rule": lambda x, y: (x * 2).cumsum(0).softmax(-1).sort().values + y,
+    "no rule": lambda x, y: (x * 2).logcumsumexp(0).softmax(-1).sort().values + y,
     "several results": lambda x, y: (x + y).topk(2).indices * 2,
     "convolution": lambda x, y: F.conv1d((x * 2)[None], y[None, :, :3]).relu(),
     "custom": lambda x, y: doubled(x.sin()) + y,
@@ -210,9 +210,10 @@ def test_sizes_that_depend_on_data(name):
 
 
 def test_what_is_left_is_named_with_its_line():
-    backend = assert_like_eager(lambda x, y: (x * 2).cumsum(0) + y, *pair())
+    backend = assert_like_eager(lambda x, y: (x * 2).logcumsumexp(0) + y, *pair())
     (left,) = backend.left
-    assert (left.operation, left.reason) == ("cumsum", "cumsum: the compiler has no rule for it")
+    assert left.operation == "logcumsumexp"
+    assert left.reason == "logcumsumexp: the compiler has no rule for it"
     assert left.source.startswith("test_graphs.py:")
     assert len(backend.regions) == 2
 

@@ -1,1 +1,54 @@
 """Rules for scans: each result is a reduction of the elements up to its own."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.rules import Call, exactly, put, read, rule, wrap
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import PREFIX, Expr, Tensor
+from warpsmith.compiler.ir.ops import identity
+
+
+def _scan(
+    call: Call, kind: str, dim: int, element: Callable[[Sequence[Expr]], Expr], which: int = 0
+) -> Tensor:
+    call.belongs_to("scans")
+    if call.dtype == torch.bool:
+        raise Unsupported("a scan into booleans")
+    if not call.shape:
+        return call.define(lambda: element([]), which)
+    axis = build.axis("earlier", call.shape[dim])
+
+    def body(*at: Expr) -> Expr:
+        value = element(put(at, dim, axis))
+        term = build.where(build.apply("le", axis, at[dim]), value, identity(kind, value.dtype))
+        return build.reduce(kind, axis, term, PREFIX)
+
+    return call.define(body, which)
+
+
+@rule("cumsum.default cumprod.default")
+def _accumulate(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
+    def element(at: Sequence[Expr]) -> Expr:
+        return read(x, at) if x.dtype == call.dtype else exactly(read(x, at), call.dtype)
+
+    return _scan(call, call.name.removeprefix("cum"), wrap(dim, len(x.shape)), element)
+
+
+@rule("cummax.default cummin.default")
+def _running_extreme(call: Call, x: Tensor, dim: int) -> list[Tensor]:
+    dim = wrap(dim, len(x.shape))
+    # One result of a call cannot be an input of the other's region, so places get a twin.
+    values, twin = (
+        _scan(call, call.name.removeprefix("cum"), dim, lambda at: read(x, at)) for _ in range(2)
+    )
+
+    def place(at: Sequence[Expr]) -> Expr:
+        """Eager takes the last of equals, and the last NaN."""
+        own = read(x, at)
+        leads = build.add(build.apply("eq", own, read(twin, at)), build.apply("ne", own, own))
+        return build.where(leads, at[dim] if at else build.ZERO, 0)
+
+    return [values, _scan(call, "max", dim, place, 1)]

@@ -14,6 +14,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import indices_of
+from warpsmith.compiler.schedule.scans import ScanStorage
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
 from warpsmith.compiler.schedule.windows import WindowStorage
@@ -90,6 +91,7 @@ class _Partition:
         self.traits = traits_of(definitions, sizes)
         self.linked = linked_operands(definitions, self.traits, sizes)
         self.windows = WindowStorage(definitions, self.traits, sizes)
+        self.scans = ScanStorage(definitions, sizes)
         self.uses: dict[Tensor, dict[Use, None]] = defaultdict(dict)
         self.depths: dict[Tensor, int] = defaultdict(int)
         self.stages: dict[Tensor, Stage] = {}
@@ -147,12 +149,17 @@ class _Partition:
         self.depths[use.root] = 0
         return use
 
+    def _open_to(self, tensor: Tensor) -> list[tuple[Tensor, Stage]]:
+        """The stages that it may join. A scan shares its kernel with no other reduction."""
+        stages = self.stages.items() if tensor not in self.scans.dims else ()
+        return [(root, stage) for root, stage in stages if root not in self.scans.walks]
+
     def _join(self, definition: Definition, uses: list[Use]) -> Use | None:
         """Results that reduce the same matrix, as a minimum and its place do, share a kernel."""
         tensor = definition.tensor
         # A gradient's sums may walk their matrix either way, so `siblings.py` joins those.
         redone = self.traits[tensor].reduced & self.recomputed
-        for root, stage in self.stages.items() if not (uses or redone) else ():
+        for root, stage in self._open_to(tensor) if not (uses or redone) else ():
             use = _stored_by(root, definition)
             shorter, longer = sorted((use.around, stage.axes), key=len)
             related = self.traits[tensor].reduced & self.traits[root].reduced
@@ -173,7 +180,7 @@ class _Partition:
             return None
         readers = (self.stages[use.root].position for use in uses)
         deadline = min([self.required.get(tensor, math.inf), *readers])
-        for root, stage in self.stages.items():
+        for root, stage in self._open_to(tensor):
             use = _stored_by(root, definition)
             if stage.axes == use.around and stage.position < deadline and sums & self._sums(root):
                 stage.stores[tensor] = use.indices
@@ -224,7 +231,9 @@ class _Partition:
         table = dict(zip(definition.axes, use.indices, strict=True))
         computed = traits.feeders or (traits.wide and not traits.view)
         loops, in_fold = use.loops, use.in_fold and not computed
-        if definition.body.op == "reduce":
+        if definition.tensor in self.scans.dims:  # it reads each element once, in passing
+            table[definition.body.args[0]] = self.scans.enter(definition.tensor, use)
+        elif definition.body.op == "reduce":
             bound = definition.body.args[0]
             table[bound] = build.axis(f"k{len(use.scope)}", bound.extent)
             loops = (*use.scope, table[bound])
@@ -268,6 +277,8 @@ class _Partition:
         busiest = max(Counter(use.root for use in uses).values())
         if busiest > MOST_USES or self.depths[tensor] > MOST_DEPTH:
             return True
+        if (verdict := self.scans.must_store(tensor, uses, self.stages)) is not None:
+            return verdict
         if (verdict := self.windows.must_store(tensor, uses, self.stages)) is not None:
             return verdict
         folds = traits.product and not traits.wide and traits.reduced & self.recomputed
