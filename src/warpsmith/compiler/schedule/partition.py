@@ -14,6 +14,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import indices_of
+from warpsmith.compiler.schedule.convolutions import Tails
 from warpsmith.compiler.schedule.scans import ScanStorage
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
@@ -75,7 +76,8 @@ def partition(
     `required` maps a tensor to the position before which it must exist. Views are never stored
     unless required, except that `copies` may be, to lay an operand out for its product.
     """
-    return _Partition(definitions, required, sizes).run(copies)
+    tails = Tails(definitions, required, sizes, copies)
+    return _Partition(tails.marked(), required, sizes).run(copies, tails)
 
 
 class _Partition:
@@ -96,7 +98,7 @@ class _Partition:
         self.depths: dict[Tensor, int] = defaultdict(int)
         self.stages: dict[Tensor, Stage] = {}
 
-    def run(self, copies: Container[Tensor]) -> list[Stage]:
+    def run(self, copies: Container[Tensor], tails: Tails) -> list[Stage]:
         for position in reversed(range(len(self.definitions))):
             definition = self.definitions[position]
             tensor = definition.tensor
@@ -106,7 +108,9 @@ class _Partition:
             if tensor in copies and any(use.as_operand and _merges_dimensions(use) for use in uses):
                 free = free and traits.gathered  # pages are fetched one by one anyway
             free = free or self._read_in_place(definition, uses)
-            if not free and (tensor in self.required or self._must_store(tensor, uses)):
+            if (stored := tails.must_store(tensor, uses)) is not None:
+                uses = [self._new_stage(definition, position)] if stored else uses
+            elif not free and (tensor in self.required or self._must_store(tensor, uses)):
                 uses = self._attach(tensor, uses) or [
                     self._join(definition, uses)
                     or self._join_statistics(definition, uses)
