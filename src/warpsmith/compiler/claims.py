@@ -9,6 +9,7 @@ from torch import fx
 from warpsmith.compiler.algebra.simplify import Simplifier
 from warpsmith.compiler.claim_layers import Layers
 from warpsmith.compiler.claim_pairs import join_pairs
+from warpsmith.compiler.claim_products import Products
 from warpsmith.compiler.emit.cuda.runtime import FIRST_SUPPORTED
 from warpsmith.compiler.frontend.fx_tools import example, hint
 from warpsmith.compiler.frontend.graph import LoweredGraph
@@ -55,6 +56,12 @@ class Claims:
             t: n for n, d in enumerate(live) for t in self.layers.kept_for(d) if t not in deadlines
         }
         stages = partition(live, deadlines, self.sizes, graph.homes)
+        self.products = Products(graph, live, self.traits)
+        self.apart = set(self.products.apart(stages) if everything else ())
+        if self.apart:
+            required |= {tensor: ranks[tensor] + 1 for tensor in self.apart}
+            deadlines |= {d.tensor: n for n, d in enumerate(live) if d.tensor in self.apart}
+            stages = partition(live, deadlines, self.sizes, graph.homes)
         self.stored = {
             tensor for stage in stages for tensor in stage.stores if tensor in graph.homes
         }
@@ -148,6 +155,8 @@ class Claims:
         nodes = [self.graph.homes[tensor] for tensor in inside if tensor in self.graph.homes]
         if rewritten := [why for tensor, why in self.simplified.items() if tensor in inside]:
             return True, rewritten[0]
+        if self.products.left and not self.apart.isdisjoint(outputs):
+            return False, "a large float32 product: the vendor library's"
         if saved := max((traits[t].count for t in reduced_as_made(definitions, traits)), default=0):
             # The vendor's kernel would need gathered or widened copies.
             operands = [x.value for d in definitions if traits[d.tensor].product for x in d.loads]
@@ -180,7 +189,7 @@ class Claims:
             and sum(traits[d.tensor].product is None for d in work) <= 1
             and len(nodes) - sum(traits[t].view for t in inside if t in self.graph.homes) <= 1
         ):
-            return False, "a plain product: the vendor library's"
+            return self.products.judge(outputs) or (False, "a plain product: the vendor library's")
         return True, "fuses its operations into one pass over memory"
 
     def _widens_for(self, definition: Definition, inside: set[Tensor]) -> bool:
