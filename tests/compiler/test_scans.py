@@ -1,6 +1,5 @@
 """Scans: every route against PyTorch in float64, and the kernels that they become."""
 
-
 import pytest
 import torch
 from compiler.agreement import faults_of, from_source

@@ -21,10 +21,11 @@ from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.printer import Printer
 from warpsmith.compiler.ir.shapes import flat_position
 from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.pool_space import space_of
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Store
 from warpsmith.compiler.schedule.window_nest import Nest, nest_of
-from warpsmith.compiler.schedule.window_space import Sliding, WindowSpace
+from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.schedule.window_unroll import Unrolled, unroll
 from warpsmith.compiler.steps import Launch, Step
 from warpsmith.measure.devices import Device
@@ -77,7 +78,7 @@ class Windows:
         self.nest = nest_of(fused, sizes)
         if any(not sizes.count(load.value.shape) for load in find(self.nest.exprs(), "load")):
             raise Unsupported("it reads an empty tensor")
-        self.space = WindowSpace(self.nest, sizes, device)
+        self.space = space_of(self.nest, sizes, device)
         self.unrolled = functools.cache(lambda runs: unroll(self.nest, runs, sizes))
 
     def key(self) -> str:

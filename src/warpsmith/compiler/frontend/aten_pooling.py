@@ -63,7 +63,8 @@ class _Pool:
             total = self.reduce("sum", at, lambda value, _: value, 0)
             counts = (r.divisor(i) for r, i in zip(self.reaches, at[-self.rank :], strict=True))
             count = build.product(counts) if divisor is None else divisor
-            return self.call.apply("div", total, number(count, total.dtype))
+            # One division for all results, where all windows count alike.
+            return build.mul(total, build.div(1.0, number(count, total.dtype)))
 
         return self.call.define(element)
 

@@ -45,7 +45,7 @@ class _Estimate(NamedTuple):
     staged: bool  # rows go through shared memory
 
 
-class _Stream(NamedTuple):
+class Stream(NamedTuple):
     """A large tensor that the nest reads or writes."""
 
     order: tuple[Expr, ...]  # the axes that it moves along, fastest first
@@ -56,7 +56,7 @@ class _Stream(NamedTuple):
     stored: bool
 
 
-class _Traffic(NamedTuple):
+class Traffic(NamedTuple):
     """Of one stream, in one step."""
 
     elements: float
@@ -67,6 +67,8 @@ class _Traffic(NamedTuple):
 
 
 class WindowSpace:
+    most_work = MOST_WORK
+
     def __init__(self, nest: Nest, sizes: Sizes, device: Device) -> None:
         self.nest, self.sizes, self.device = nest, sizes, device
         self.extents = {axis: sizes(axis) for axis in nest.axes}
@@ -97,7 +99,7 @@ class WindowSpace:
                         if axis in division.axes:
                             self.periods[axis] = self.sizes(division.args[1])
 
-    def _stream(self, accesses: Sequence[Expr]) -> _Stream:
+    def _stream(self, accesses: Sequence[Expr]) -> Stream:
         sizes, first, tensor = self.sizes, accesses[0], accesses[0].value
         moving = [axis for axis in self.nest.axes if axis in first.axes]
         order = tuple(sorted(moving, key=lambda axis: stride_along(axis, first, sizes)))
@@ -105,7 +107,7 @@ class WindowSpace:
         rows = [sizes(n) for stride, n in pairs if sizes(stride) == 1 and sizes(n) > 1]
         itemsize = tensor.dtype.itemsize
         aligned = rows and tensor not in sizes.unaligned
-        return _Stream(
+        return Stream(
             order,
             math.gcd(16 // itemsize, *rows) if aligned else 1,
             itemsize,
@@ -130,13 +132,13 @@ class WindowSpace:
     def _counts(self, runs: Mapping[Expr, int], axes: Sequence[Expr]) -> int:
         return math.prod(-(-self.extents[axis] // runs[axis]) for axis in axes)
 
-    def _traffic(self, stream: _Stream, runs: Mapping[Expr, int], lanes: int) -> _Traffic:
+    def _traffic(self, stream: Stream, runs: Mapping[Expr, int], lanes: int) -> Traffic:
         reach = {axis: runs[axis] for axis in stream.order}
         for axis in self.widths.keys() & reach.keys() if stream.slides else ():
             reach[axis] = min(runs[axis] + self.widths[axis] - 1, self.extents[axis])
         elements = math.prod(reach.values())
         if not stream.order:
-            return _Traffic(1, 1, 1, 1, False)
+            return Traffic(1, 1, 1, 1, False)
         unit, vector = stream.order[0], math.gcd(runs[stream.order[0]], stream.vector)
         moves = elements / reach[unit] * math.ceil(reach[unit] / vector)
         own = stream.itemsize  # the bytes of a thread that lie side by side
@@ -149,13 +151,17 @@ class WindowSpace:
         beside = lanes if by_lanes else 32 // lanes if across in walked[-1:] else 1
         rows = by_lanes and across is not unit and own > 16
         if rows and lanes == 32 and self.extents[across] % (32 * runs[across]) == 0:
-            return _Traffic(elements, moves + own / 8, 1, 1, True)
+            return Traffic(elements, moves + own / 8, 1, 1, True)
         chunk = own * min(beside, -(-self.extents[across] // runs[across]))
         lines = min(32 * own / chunk * math.ceil(chunk / 128), 32)
         # Stores go straight to the second cache, which takes 32 bytes as fast as fewer.
         moved = vector * stream.itemsize
         useful = moved * max(32 / own, 1) if stream.stored and moved < own else chunk
-        return _Traffic(elements, moves, lines, max(32 / min(useful, chunk), 1) + 8 / chunk, False)
+        return Traffic(elements, moves, lines, max(32 / min(useful, chunk), 1) + 8 / chunk, False)
+
+    def _unpacking(self, stream: Stream) -> float:
+        """Instructions for each element that is loaded."""
+        return stream.itemsize < 4
 
     def _estimate(self, runs: Mapping[Expr, int], lanes: int) -> _Estimate:
         device, outputs = self.device, math.prod(runs.values())
@@ -167,7 +173,7 @@ class WindowSpace:
             if runs[axis] >= self.extents[axis]
         )
         work = outputs * (self.taps * density + self.other) + 40
-        work += sum(own.elements * (stream.itemsize < 4) + 1.5 * own.moves for stream, own in pairs)
+        work += sum(own.elements * self._unpacking(s) + 1.5 * own.moves for s, own in pairs)
         registers = self._registers(runs)
         kept, steps = (self._counts(runs, axes) for axes in (self.nest.kept, self.nest.walked))
         started = (kept + -kept % lanes) * (steps + -steps % (THREADS // lanes))
@@ -206,14 +212,18 @@ class WindowSpace:
             estimate, lanes = min(options)
             scored.append((estimate, _schedule(estimate, lengths, lanes)))
         scored.sort(key=lambda pair: pair[0])
-        fitting = [(e, s) for e, s in scored if e.work <= MOST_WORK and e.registers <= 200]
-        kinds: dict[object, Sliding] = {}  # of each size of code and share of registers, the best
+        fitting = [(e, s) for e, s in scored if e.work <= self.most_work and e.registers <= 200]
+        kinds: dict[object, Sliding] = {}  # the best of each
         for estimate, schedule in fitting:
             if estimate.seconds < 1.5 * fitting[0][0].seconds:
-                kinds.setdefault((round(math.log2(estimate.work)), schedule.residents), schedule)
+                kinds.setdefault(self._kind(estimate.work, schedule), schedule)
         ranked = list(kinds.values())[: MOST_CANDIDATES - 2]
         twins = [dataclasses.replace(s, prefetch=not s.prefetch) for s in ranked[:2]]
         return [*ranked, *twins, min(scored, key=lambda pair: pair[0].work)[1]]
+
+    def _kind(self, work: float, schedule: Sliding) -> object:
+        """Its size of code and its share of registers."""
+        return round(math.log2(work)), schedule.residents
 
     def pieces(self, schedule: Sliding) -> int:
         """How many blocks share a walk: enough to fill the GPU evenly, and no more."""

@@ -14,7 +14,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, find, node
+from warpsmith.compiler.ir.nodes import WINDOW, Expr, find, node
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.window_nest import Nest, is_mask, is_short
 from warpsmith.compiler.schedule.windows import is_window, slides_in, unrolls
@@ -243,7 +243,7 @@ class _Unroller:
         real = [term for term in terms if not build.is_const(term, -math.inf)] or terms[:1]
         self.terms += len(real)
         self._check_length()
-        peak = functools.partial(build.apply, "maximum")
+        peak = functools.partial(build.apply, "maximum", mark=WINDOW)
         return functools.reduce(peak, sorted(real, key=self.ranks))
 
     def _check_length(self) -> None:

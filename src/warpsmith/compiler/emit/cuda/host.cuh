@@ -166,4 +166,5 @@ DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 DEVICE float coarse_exp2(float x) { return exp2f(x); }
 DEVICE float coarse_rsqrt(float x) { return rsqrtf(x); }
 DEVICE float coarse_tanh(float x) { return tanhf(x); }
+DEVICE float peak(float a, float b) { return a != a || a > b ? a : b; }
 DEVICE float coarse_divide(float a, float b) { return a / b; }

@@ -85,6 +85,12 @@ INSTRUCTION(coarse_exp2, "ex2.approx.ftz.f32")
 INSTRUCTION(coarse_rsqrt, "rsqrt.approx.ftz.f32")
 INSTRUCTION(coarse_tanh, "tanh.approx.f32")
 
+// One instruction, where `maximum` takes three.
+DEVICE float peak(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
 DEVICE float coarse_divide(float a, float b) {
     asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;

@@ -8,7 +8,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.triton_ops import is_positive
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import COARSE, Expr
+from warpsmith.compiler.ir.nodes import COARSE, WINDOW, Expr
 
 FLOATS = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}
 _TYPES = {**FLOATS, torch.bool: "bool", torch.int32: "int", torch.int64: "long long"}
@@ -60,6 +60,8 @@ def template(expr: Expr) -> str:
     if op == "not":
         return "!{0}" if expr.dtype == torch.bool else "~{0}"
     if expr.args[-1].dtype.is_floating_point:
+        if op == "maximum" and expr.value == WINDOW:
+            return "peak({0}, {1})"
         if op == "div" and expr.value == COARSE and is_positive(expr.args[1]):
             return "over_positive({0}, {1})"
         found = (_COARSE.get(op) if expr.value == COARSE else None) or _FLOAT.get(op)
