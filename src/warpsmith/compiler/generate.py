@@ -16,8 +16,11 @@ from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.hopper.kernel import emit_hopper
 from warpsmith.compiler.emit.source import Source
 from warpsmith.compiler.emit.torch_emitter import emit_torch
-from warpsmith.compiler.emit.triton_emitter import emit_triton
+from warpsmith.compiler.emit.triton_convolutions import emit_triton
 from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.convolution_space import convolution_candidates
+from warpsmith.compiler.schedule.convolution_tiling import lower_convolution
+from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.early import loads_first
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
@@ -112,6 +115,8 @@ class Generator:
         return _around(lowered, [step], self.torch_steps)
 
     def _lowered(self, fused: Fused, shape: Shape) -> Lowered:
+        if (fused, shape) not in self.lowerings and convolutions_in(fused.values):
+            self.lowerings[fused, shape] = lower_convolution(fused, self.sizes, shape, self.scratch)
         if has_scan(fused.values):
             return lower_scans(fused, self.sizes, shape, self.scratch, on_gpu=True)
         if (fused, shape) not in self.lowerings:
@@ -153,6 +158,9 @@ class Generator:
         return lowered
 
     def triton_candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
+        if convolutions_in(fused.values):
+            kernel = self._lowered(fused, Shape()).kernel
+            return convolution_candidates(kernel, self.sizes, self.device)
         if isinstance(fused, Sweep):
             return sweep_candidates(self._lowered(fused, Shape()).kernel, self.sizes, self.device)
         if has_scan(fused.values):
@@ -168,6 +176,8 @@ class Generator:
             *promising, last = (Schedule(sliding=s) for s in windows.space.candidates())
             return Candidates(promising or [last], last)
         triton = self.triton_candidates(fused, may_split)
+        if convolutions_in(fused.values):
+            return triton
         hopper = self.pipelines(fused)[0] if may_split else []
         if not hopper:
             return self._with_pieces(fused, triton) if may_split and not self.tf32 else triton
@@ -204,7 +214,7 @@ class Generator:
         kernel = self._lowered(fused, Shape()).kernel
         if self.emitter in ("triton", "cuda") or not find(kernel.exprs(), "dot"):
             return [], None
-        if isinstance(fused, Sweep):
+        if isinstance(fused, Sweep) or convolutions_in(fused.values):
             return [], None
         if self.device.capability != 90:
             return [], "hopper: this GPU is no H100 or H200" if self.emitter else None

@@ -1,4 +1,4 @@
-"""The rule for depthwise convolutions: a sum of products with a shifted index.
+"""The rule for convolutions. A depthwise one is a sum of products with a shifted index.
 
 PyTorch reduces `conv1d`, `conv2d`, their padding by name and their unbatched forms to this one
 operation.
@@ -7,6 +7,7 @@ operation.
 from collections.abc import Sequence
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.frontend.dense_convolutions import dense_convolution
 from warpsmith.compiler.frontend.rules import Call, Number, number, read, rule
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor
@@ -28,19 +29,19 @@ def _convolution(
 ) -> Tensor:
     widths, lengths = weight.shape[2:], x.shape[2:]
     single = call.example(groups) == 1 and call.shape[1] is not build.ONE
-    if transposed or weight.shape[1] is not build.ONE or single or len(widths) > 2:
-        raise Unsupported("only depthwise ones in 1-D and 2-D, not transposed, are compiled")
     if not x.dtype.is_floating_point or build.ZERO in (*x.shape, *call.shape):
         raise Unsupported("it is empty, or of integers")
     if any(operand and operand.dtype != x.dtype for operand in (weight, bias)):
         raise Unsupported("operands of mixed types")
-    # Regions are drawn at sizes other than the traced ones, where the quotient can be zero.
-    multiplier = build.apply("maximum", build.apply("floordiv", call.shape[1], x.shape[1]), 1)
     # One number stands for every dimension.
     steps, pads, gaps = (
         [number(given[n % len(given)]) for n in range(len(widths))]
         for given in (strides, paddings, dilations)
     )
+    if transposed or weight.shape[1] is not build.ONE or single or len(widths) > 2:
+        return dense_convolution(call, x, weight, bias, (steps, pads, gaps), transposed, groups)
+    # Regions are drawn at sizes other than the traced ones, where the quotient can be zero.
+    multiplier = build.apply("maximum", build.apply("floordiv", call.shape[1], x.shape[1]), 1)
 
     def element(batch: Expr, channel: Expr, *at: Expr) -> Expr:
         tap = build.axis("tap", build.product(widths))

@@ -35,6 +35,12 @@ def convolutions_in(exprs: Iterable[Expr]) -> list[Expr]:
     return [*filter(is_convolution, find(exprs, "reduce"))]
 
 
+def packs_of(convolution: Definition) -> set[Tensor]:
+    """The operands that were laid out for it. A packed input has one more dimension, for groups."""
+    signal, weight = (find([side], "load")[0] for side in convolution.body.args[1].args)
+    return {weight.value, *[signal.value] * (len(signal.args) > len(convolution.axes))}
+
+
 def allows_tf32() -> bool:
     """PyTorch's setting for float32 convolutions on a GPU, which is not that for products."""
     return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
@@ -47,17 +53,14 @@ def in_tf32(program: Program) -> Program:
     """
     definitions = {definition.tensor: definition for definition in program.definitions}
 
-    def rounded(load: Expr) -> Expr:
-        packed = definitions.get(load.value)
-        if packed is None or packed.role != "stored":
-            return build.apply("tf32", load)
-        definitions[load.value] = dataclasses.replace(packed, body=build.apply("tf32", packed.body))
-        return load
-
     for own in (d for d in program.definitions if is_convolution(d.body)):
         if all(load.value.dtype == torch.float32 for load in own.loads):
-            axis, term = own.body.args
-            (term,) = build.replace([term], {load: rounded(load) for load in own.loads})
+            (axis, term), packs = own.body.args, packs_of(own)
+            for pack in map(definitions.__getitem__, packs):
+                rounded = build.apply("tf32", pack.body)
+                definitions[pack.tensor] = dataclasses.replace(pack, body=rounded)
+            others = (load for load in own.loads if load.value not in packs)
+            (term,) = build.replace([term], {load: build.apply("tf32", load) for load in others})
             body = build.reduce("sum", axis, term, CONVOLUTION_TF32)
             definitions[own.tensor] = dataclasses.replace(own, body=body)
     return dataclasses.replace(program, definitions=tuple(definitions.values()))
@@ -87,7 +90,7 @@ class Tails:
         self.required, self.sizes, self.homes = required, sizes, homes
         self.ends: set[Tensor] = set()
         self.members: set[Tensor] = set()
-        self.operands: set[Tensor] = set()
+        self.packs: set[Tensor] = set()
         convolutions = [d for d in definitions if is_convolution(d.body)]
         self.readers: dict[Tensor, set[Tensor]] = defaultdict(set)
         for definition in definitions if convolutions else ():
@@ -98,12 +101,13 @@ class Tails:
             tail = self._longest(convolution)
             self.ends.add(next(reversed(tail)))
             self.members.update(tail)
-            self.operands.update(load.value for load in convolution.loads)
+            self.packs.update(packs_of(convolution))
 
     def marked(self) -> list[Definition]:
-        """The definitions, with each end marked as stored."""
+        """The definitions, with the ends and the packed operands marked as stored."""
+        stored = self.ends | self.packs
         return [
-            dataclasses.replace(d, role="stored") if tensor in self.ends else d
+            dataclasses.replace(d, role="stored") if tensor in stored else d
             for tensor, d in self.definitions.items()
         ]
 
@@ -112,7 +116,7 @@ class Tails:
         if tensor in self.members:
             return tensor in self.ends
         definition = self.definitions[tensor]
-        if tensor in self.operands and definition.role == "stored":
+        if tensor in self.packs:
             return True
         inside = [use for use in uses if use.root in self.ends]
         if any(at.reads for load in definition.loads for at in load.args):
@@ -130,8 +134,7 @@ class Tails:
         for tensor, definition in self.definitions.items():
             if tensor not in pending:
                 continue
-            alone = not (definition.role == "stored" or is_convolution(definition.body))
-            if not alone or tensor in self.members or len(after) > LONGEST_TAIL:
+            if tensor in self.members or tensor in self.packs or len(after) > LONGEST_TAIL:
                 break
             if any(earlier in self.required for earlier in after):
                 break
@@ -149,7 +152,7 @@ class Tails:
 
     def _fits(self, convolution: Definition, tail: Mapping[Tensor, Definition]) -> bool:
         """Whether one tile of positions by channels can compute the last of `tail`."""
-        end = tail[next(reversed(tail))]
+        *_, end = tail.values()
         readings = _readings(convolution, tail, end)
         if len({(r.indices[0], *r.indices[2:]) for r in readings}) != 1:
             return False
@@ -169,6 +172,8 @@ class Tails:
             return False
         if not all(map(self._is_even, places, shape[2:], [free] * len(places))):
             return False
+        if len(find([convolution.at(readings[0].indices)], "load")) < 2:
+            return False  # it reads only a phase that has no taps
         if self.sizes.count(moving) > self.sizes.count(shape[2:]):
             return False
         return all(self._fills(r, channels, free, tail) for r in readings)
@@ -193,8 +198,10 @@ class Tails:
         if not moving.issuperset(loops):
             return False
         rows = [*batch.axes, *(moving & free)]
-        if moving.isdisjoint(free):  # a total over the image, whose positions are then the rows
-            if not loops or reading.loops[0] is not loops[0]:
+        if loops and moving.isdisjoint(
+            free
+        ):  # a total over the image, whose positions are then the rows
+            if reading.loops[0] is not loops[0]:
                 return False
             count = _total_depth(tail, loops)
             rows, loops = [*rows, *loops[:count]], loops[count:]

@@ -11,6 +11,7 @@ from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.ir.printer import Printer
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.operands import fix_page_sizes, pull_scales
 from warpsmith.compiler.schedule.partition import Stage
 from warpsmith.compiler.schedule.pooling import arrange_windows
@@ -64,6 +65,8 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
     values = inline(targets, inlined, sizes)
+    if convolutions_in(values):  # nothing around one is unrolled: see `convolution_tiling.py`
+        return _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     # An index that slides is worth keeping, even along a stride of zero.
     kept = sliding_axes(values, sizes)
     values = build.rewrite(values, functools.partial(_simplify_reading, sizes, kept))
