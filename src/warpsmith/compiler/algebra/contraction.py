@@ -4,16 +4,17 @@ sum[j] w[j] * (sum[k] a[i, k] * b[k, j])   ->   sum[k] a[i, k] * (sum[j] b[k, j]
 """
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from warpsmith.compiler.algebra.binning import in_bins
 from warpsmith.compiler.algebra.draft import Draft, conjuncts
 from warpsmith.compiler.algebra.operand_sums import summed
+from warpsmith.compiler.algebra.packing import product_of
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find
-from warpsmith.compiler.ir.shapes import unflatten
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Contraction:
     tests: tuple[Expr, ...] = ()
     factors: tuple[Expr, ...] = ()
     inner: tuple[Expr, ...] = ()
+    convolves: bool = False  # the inner sum was a dense convolution
 
     def times(self, *factors: Expr) -> "Contraction":
         return dataclasses.replace(self, factors=(*self.factors, *factors))
@@ -40,26 +42,27 @@ def factors_of(term: Expr) -> list[Expr]:
     return [f for arg in term.args for f in factors_of(arg)] if term.op == "mul" else [term]
 
 
-def contract(draft: Draft, whole: Contraction) -> Expr:
-    """Its value, with each outer axis summed first among the factors that have it, if few do."""
-    whole = dataclasses.replace(whole, factors=tuple(map(draft.without_views, whole.factors)))
+def contract(draft: Draft, whole: Contraction, binned: bool = False) -> Expr:
+    """Its value, with each outer axis summed first among the factors that have it, if few do.
+
+    With `binned`, the terms that share an element of the largest operand are added up instead.
+    """
+    whole = dataclasses.replace(whole, factors=tuple(map(draft.without_copies, whole.factors)))
     whole = _split(draft, whole)
+    if binned:
+        axes, factors = in_bins(draft, (*whole.outer, *whole.inner), whole.factors, whole.tests)
+        return product_of(draft, axes, factors, whole.convolves)
     while (axis := _next_axis(draft, whole)) is not None:
         whole = _eliminate(draft, whole, axis)
-    inner, tests = whole.inner, whole.tests
+    outer, inner = whole.outer, whole.inner
     outside = [f for f in whole.factors if f.axes.isdisjoint(inner)]
-    if not any(map(whole.varies, (*tests, *outside))):
-        inner, whole = (*whole.outer, *inner), dataclasses.replace(whole, outer=())
-    inside = build.product((f for f in whole.factors if f not in outside), whole.dtype)
-    value = build.product([_sum(draft, inner, inside), *outside], whole.dtype)
-    return _sum(draft, whole.outer, build.where(build.every(tests), value, 0))
-
-
-def _sum(draft: Draft, axes: Sequence[Expr], term: Expr) -> Expr:
-    extents = [axis.extent for axis in axes]
-    flat = draft.axis(build.product(extents))
-    table = dict(zip(axes, unflatten(flat, extents), strict=True))
-    return build.reduce("sum", flat, build.substitute(term, table))
+    if not any(map(whole.varies, (*whole.tests, *outside))):
+        outer, inner = (), (*outer, *inner)
+    inside = [f for f in whole.factors if f not in outside] or [build.const(1, whole.dtype)]
+    value = build.product(
+        [product_of(draft, inner, inside, whole.convolves), *outside], whole.dtype
+    )
+    return draft.sum(outer, build.where(build.every(whole.tests), value, 0))
 
 
 def _split(draft: Draft, whole: Contraction) -> Contraction:
@@ -86,16 +89,19 @@ def _parted(whole: Contraction, axis: Expr, slow: Expr, fast: Expr) -> Contracti
     tests, factors = (
         tuple(build.substitute_all(exprs, {axis: place})) for exprs in (whole.tests, whole.factors)
     )
-    parted = Contraction(whole.dtype, listed(whole.outer), tests, factors, listed(whole.inner))
+    parted = dataclasses.replace(
+        whole, outer=listed(whole.outer), tests=tests, factors=factors, inner=listed(whole.inner)
+    )
     return parted.given(build.apply("lt", place, axis.extent))
 
 
 def _next_axis(draft: Draft, whole: Contraction) -> Expr | None:
-    """Of the outer axes that some operand lacks, the one that shrinks its own factors most."""
+    """Of the axes that some operand lacks, the one that shrinks its own factors most."""
     operands = [f for f in whole.factors if not f.axes.isdisjoint(whole.inner)]
     left = {}
-    for axis in reversed(whole.outer):
-        if not operands or not all(axis in f.axes for f in operands):
+    for axis in reversed((*whole.inner, *whole.outer)):
+        count = sum(axis in f.axes for f in operands)
+        if count < min(len(operands), 2) if axis in whole.inner else count < max(len(operands), 1):
             own = (e.axes for e in (*whole.factors, *whole.tests) if axis in e.axes)
             left[axis] = draft.sizes.count(frozenset().union(*own) - {axis})
     return min(left, key=left.__getitem__, default=None)
@@ -104,12 +110,12 @@ def _next_axis(draft: Draft, whole: Contraction) -> Expr | None:
 def _eliminate(draft: Draft, whole: Contraction, axis: Expr) -> Contraction:
     tests = [test for test in whole.tests if axis in test.axes]
     own = build.product((f for f in whole.factors if axis in f.axes), whole.dtype)
-    rest = Contraction(
-        whole.dtype,
-        tuple(a for a in whole.outer if a is not axis),
-        tuple(test for test in whole.tests if test not in tests),
-        tuple(f for f in whole.factors if axis not in f.axes),
-        whole.inner,
+    rest = dataclasses.replace(
+        whole,
+        outer=tuple(a for a in whole.outer if a is not axis),
+        inner=tuple(a for a in whole.inner if a is not axis),
+        tests=tuple(test for test in whole.tests if test not in tests),
+        factors=tuple(f for f in whole.factors if axis not in f.axes),
     )
     # A sum of nothing is zero, even if a factor that has left it is infinite.
     return rest.times(summed(draft, axis, tests, own)).given(_some(axis, build.every(tests)))

@@ -2,11 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 
-from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.program import Builder, Definition, closure
+from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.sizes import Sizes
 
 
@@ -14,6 +15,28 @@ def conjuncts(test: Expr) -> list[Expr]:
     if test.op == "and":
         return [part for arg in test.args for part in conjuncts(arg)]
     return [] if test is build.TRUE else [test]
+
+
+def unmasked(value: Expr) -> tuple[list[Expr], Expr]:
+    """The tests without which it is zero, and what it is where they hold."""
+    tests: list[Expr] = []
+    while value.op == "where" and build.is_const(value.args[2], 0):
+        tests, value = tests + conjuncts(value.args[0]), value.args[1]
+    return tests, value
+
+
+def part_with(at: Expr, axes: Collection[Expr]) -> Expr:
+    """The terms of an index that have some of these axes."""
+    terms = index.linear(at).items()
+    return build.total(build.mul(p, step) for p, step in terms if p and not p.axes.isdisjoint(axes))
+
+
+def span_of(at: Expr) -> tuple[Expr, Expr] | None:
+    """An index's least value, and how many follow from there to its greatest."""
+    low, high = index.bounds(index.poly(at)) if index.is_index(at) else (None, None)
+    if low is None or high is None:
+        return None
+    return index.from_poly(low), build.add(index.from_poly(index.plus(high, low, -1)), 1)
 
 
 def axes_in(exprs: Iterable[Expr]) -> list[Expr]:
@@ -34,21 +57,17 @@ class Draft:
     def axis(self, extent: Expr) -> Expr:
         return build.axis(f"s{next(self._numbers)}", extent)
 
-    def copy_behind(self, expr: Expr) -> Definition | None:
-        """The view or the laid-out copy that a load reads."""
-        if expr.op != "load" or expr.value in self.results or any(at.reads for at in expr.args):
-            return None
-        found = self.definitions.get(expr.value)
-        if found is None or found.body.op == "reduce":
-            return None
-        return found if found.role == "stored" or found.body.op == "load" else None
+    def without_copies(self, expr: Expr) -> Expr:
+        """Read through views, and through the padded copies that a rule makes of its operands."""
 
-    def without_views(self, expr: Expr) -> Expr:
         def look(load: Expr) -> Expr | None:
-            view = self.copy_behind(load)
-            if view is None or view.role == "stored":
+            found = self.definitions.get(load.value) if load.op == "load" else None
+            if found is None or load.value in self.results or any(at.reads for at in load.args):
                 return None
-            return self.without_views(view.at(load.args))
+            tests, value = unmasked(found.body)
+            if value.op != "load" or any(part.reads for part in (*tests, *value.args)):
+                return None
+            return self.without_copies(found.at(load.args))
 
         return build.rewrite([expr], look)[0]
 
@@ -58,6 +77,16 @@ class Draft:
             compute_dtype(value.dtype),
             lambda *at: build.substitute(value, dict(zip(axes, at, strict=True))),
         )
+
+    def sum(self, axes: Sequence[Expr], term: Expr, mark: str | None = None) -> Expr:
+        """Over several axes as one, outermost first."""
+        flat, table = self.flat(axes)
+        return build.reduce("sum", flat, build.substitute(term, table), mark)
+
+    def flat(self, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
+        extents = [axis.extent for axis in axes]
+        flat = self.axis(build.product(extents))
+        return flat, dict(zip(axes, unflatten(flat, extents), strict=True))
 
     def store(self, value: Expr, axes: Sequence[Expr]) -> Tensor:
         tensor = self.define(value, axes)

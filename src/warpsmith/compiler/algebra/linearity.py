@@ -16,7 +16,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.contraction import Contraction, contract, factors_of
 from warpsmith.compiler.algebra.draft import Draft
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.ir.nodes import CONVOLUTION, Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.products import as_product, as_vector_product
 
@@ -35,8 +35,8 @@ def is_product(expr: Expr) -> bool:
 class Exchange:
     """`private` says whether a tensor has one reader. `passed` lists the definitions undone."""
 
-    def __init__(self, draft: Draft, private: Callable[[Tensor], bool]) -> None:
-        self.draft, self.private = draft, private
+    def __init__(self, draft: Draft, private: Callable[[Tensor], bool], binned: bool) -> None:
+        self.draft, self.private, self.binned = draft, private, binned
         self.passed: list[Definition] = []
         self._terms: dict[Expr, int] = {}
 
@@ -105,7 +105,9 @@ class Exchange:
             return self._enter(around, body)
         axis = self.draft.axis(body.args[0].extent)
         factors = factors_of(build.substitute(body.args[1], {body.args[0]: axis}))
-        return contract(self.draft, dataclasses.replace(around.times(*factors), inner=(axis,)))
+        convolves = body.value[1] == CONVOLUTION
+        whole = dataclasses.replace(around.times(*factors), inner=(axis,), convolves=convolves)
+        return contract(self.draft, whole, self.binned)
 
     def _addend(self, around: Contraction, addend: Expr, main: Expr) -> Expr:
         """The part of a bias. What is as large as the product may cancel it term by term."""
@@ -117,6 +119,6 @@ class Exchange:
 
     def _spread(self, expr: Expr) -> int:
         """How many different values it can take."""
-        sizes, loads = self.draft.sizes, find([self.draft.without_views(expr)], "load")
+        sizes, loads = self.draft.sizes, find([self.draft.without_copies(expr)], "load")
         counts = (min(sizes.count(x.value.shape), sizes.count(x.axes)) for x in loads)
         return max(counts, default=sizes.count(expr.axes))

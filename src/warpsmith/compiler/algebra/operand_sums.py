@@ -6,7 +6,7 @@ sum[o] where(0 <= p + q < H, x[p + q, o + k], 0)
 
 from collections.abc import Sequence
 
-from warpsmith.compiler.algebra.draft import Draft, axes_in, conjuncts
+from warpsmith.compiler.algebra.draft import Draft, axes_in, conjuncts, part_with, span_of, unmasked
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr
 from warpsmith.compiler.ir.shapes import flat_position, unflatten
@@ -16,9 +16,8 @@ FEW_WINDOWS = 8  # so many long windows of one row are summed in one reading of 
 
 def summed(draft: Draft, axis: Expr, tests: Sequence[Expr], value: Expr) -> Expr:
     """The sum of `value` over the places along `axis` where all the tests hold."""
-    tests = list(tests)
-    while value.op == "where" and build.is_const(value.args[2], 0):
-        tests, value = tests + conjuncts(value.args[0]), value.args[1]
+    own, value = unmasked(value)
+    tests = [*tests, *own]
     inner = [test for test in tests if axis in test.axes]
     outer = build.every(test for test in tests if axis not in test.axes)
     if inner or axis in value.axes:
@@ -29,31 +28,26 @@ def summed(draft: Draft, axis: Expr, tests: Sequence[Expr], value: Expr) -> Expr
 
 
 def _stored_sum(draft: Draft, axis: Expr, tests: list[Expr], value: Expr) -> Expr:
-    value, places = _with_own_axes(draft, axis, tests, value)
-    if copy := draft.copy_behind(value):
-        # Sum what was copied, and lay the result out as the copy was.
-        total = summed(draft, axis, tests, draft.without_views(copy.at(value.args)))
-    else:
-        term = build.where(build.every(tests), value, 0)
-        total = _windows(draft, axis, tests, value) or build.reduce("sum", axis, term)
+    places: dict[Expr, Expr] = {}
+    plain = value.op == "load" and not any(at.reads for at in value.args)
+    # What is added to the axis in an index, such as `p + q`, gets one axis if that is shorter.
+    for dim in range(len(value.args)) if plain else ():
+        at = value.args[dim]
+        start = build.sub(at, part_with(at, [axis]))
+        span = span_of(start)
+        if all(at.axes.isdisjoint(e.axes) for e in (axis, *tests)):
+            span = build.ZERO, value.value.shape[dim]  # beyond that, it is masked further out
+        if span and draft.sizes(span[1]) < draft.sizes.count(start.axes):
+            own = draft.axis(span[1])
+            places[own] = build.sub(start, span[0])
+            value, *tests = build.replace(
+                [value, *tests], {at: build.add(build.sub(at, places[own]), own)}
+            )
+    tests = conjuncts(build.every(tests))
+    term = build.where(build.every(tests), value, 0)
+    total = _windows(draft, axis, tests, value) or build.reduce("sum", axis, term)
     axes = [a for a in axes_in([value, *tests]) if a in total.axes]
     return build.load(draft.store(total, axes), [places.get(a, a) for a in axes])
-
-
-def _with_own_axes(
-    draft: Draft, axis: Expr, tests: list[Expr], value: Expr
-) -> tuple[Expr, dict[Expr, Expr]]:
-    """Give an index such as `p + q` one axis. Also returns what each new axis stands for."""
-    if value.op != "load":
-        return value, {}
-    indices, places = list(value.args), {}
-    for dim, (at, extent) in enumerate(zip(value.args, value.value.shape, strict=True)):
-        others = (axis, *tests, *value.args[:dim], *value.args[dim + 1 :])
-        alone = not at.reads and all(at.axes.isdisjoint(other.axes) for other in others)
-        if alone and draft.sizes(extent) < draft.sizes.count(at.axes):
-            indices[dim] = draft.axis(extent)
-            places[indices[dim]] = at
-    return build.load(value.value, indices), places
 
 
 def _windows(draft: Draft, axis: Expr, tests: list[Expr], value: Expr) -> Expr | None:

@@ -1,5 +1,8 @@
 """Rewrites the sums of a whole graph, each only if the count of its work falls by half."""
 
+import contextlib
+import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Collection, Container, Iterable
 
@@ -11,9 +14,11 @@ from warpsmith.compiler.algebra.work import work
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor
 from warpsmith.compiler.ir.program import Builder, Definition, closure
+from warpsmith.compiler.schedule.convolutions import is_convolution
 from warpsmith.compiler.schedule.sizes import Sizes
 
 GAIN = 2
+Offer = tuple[Expr, list[Definition], str]  # a value, the definitions that it undoes, and how
 
 
 class Simplifier:
@@ -65,27 +70,40 @@ class Simplifier:
 
     def _rewrite(self, root: Definition) -> bool:
         self.builder.source = root.source
-        for rule in (self._exchange, self._collapse):
-            draft = Draft(self.builder, self.sizes, self.results)
-            try:
+        draft = Draft(self.builder, self.sizes, self.results)
+        offers = []
+        for rule in (
+            self._exchange,
+            functools.partial(self._exchange, binned=True),
+            self._collapse,
+        ):
+            with contextlib.suppress(Unsupported):
                 value, passed, why = rule(draft, root)
-            except Unsupported:
-                draft.discard()
-                continue
-            new, gone = draft.finish(root, value), {d.tensor for d in passed}
-            freed = gone.isdisjoint(load.value for d in new for load in d.loads)
-            if freed and GAIN * work(new, self.sizes) < work([root, *passed], self.sizes):
-                self._adopt(root, new)
-                self._why[root.tensor] = why
-                return True
+                new = draft.finish(root, value)
+                read = {load.value for definition in new for load in definition.loads}
+                before = work([root, *passed, *self._copies(passed, read)], self.sizes)
+                after = work(new, self.sizes)
+                if GAIN * after < before and read.isdisjoint(d.tensor for d in passed):
+                    offers.append((after, new, why))
+        if not offers:
             draft.discard()
-        return False
+            return False
+        _, new, self._why[root.tensor] = min(offers, key=lambda offer: offer[0])
+        self._adopt(root, new)
+        return True
 
-    def _exchange(self, draft: Draft, root: Definition) -> tuple[Expr, list[Definition], str]:
-        exchange = Exchange(draft, self._private)
+    def _copies(self, readers: Iterable[Definition], kept: Container[Tensor]) -> list[Definition]:
+        """The packed copies that were made for convolutions among these alone."""
+        loads = (x for d in readers if is_convolution(d.body) for x in d.loads)
+        tensors = (x.value for x in loads if x.value not in kept and x.value not in self.results)
+        found = (self.definitions[t] for t in tensors if t in self.definitions and self._private(t))
+        return [dataclasses.replace(definition, role="stored") for definition in found]
+
+    def _exchange(self, draft: Draft, root: Definition, binned: bool = False) -> Offer:
+        exchange = Exchange(draft, self._private, binned)
         return exchange.rewrite(root), exchange.passed, "sums an operand before its product"
 
-    def _collapse(self, draft: Draft, root: Definition) -> tuple[Expr, list[Definition], str]:
+    def _collapse(self, draft: Draft, root: Definition) -> Offer:
         def opened(expr: Expr) -> Expr:
             if expr.op == "mul":
                 return build.mul(*map(opened, expr.args))
