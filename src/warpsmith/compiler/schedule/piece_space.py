@@ -1,7 +1,7 @@
 """The schedules worth trying for a float32 product in pieces (`pieces.py`), best guess first."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.schedule import product_costs as costs
@@ -19,10 +19,10 @@ RIVALS = 3  # schedules of the way that is projected to lose
 
 # A thread holds three values for each result, so no tile is larger than 128 by 128. The large
 # term stays in the tensor cores for one tile's depth, so that is never more than 64.
-# (columns, stages, pipeline)
+# (columns, pipeline)
 _PIPELINED = (
-    (128, 3, Pipeline(2, overlap=False, alternate=False)), (128, 3, Pipeline(2, overlap=False)),
-    (64, 3, Pipeline(3, overlap=False, alternate=False)),
+    (128, Pipeline(2, overlap=False, alternate=False)), (128, Pipeline(2, overlap=False)),
+    (64, Pipeline(3, overlap=False, alternate=False)),
 )  # fmt: skip
 # (rows, columns, depth, warps, stages)
 _TILES = ((128, 128, 64, 8, 3), (128, 64, 64, 8, 4), (64, 128, 64, 4, 2), (64, 64, 32, 4, 3))
@@ -47,8 +47,10 @@ def with_pieces(
     if largest.multiplications < LEAST_WORK or ahead > WORTH_TIMING * in_loop:
         return others
     shape = Shape(pieces=True, splits=costs.best_splits(largest, device))
+    # Each finished total takes registers from the next, as do operands before Hopper.
+    widest = costs.SIDE if len(dots) == 1 and device.capability >= 90 else costs.SIDE // 2
     found = []
-    for schedule in _options(shape, len(dots) > 1, device):
+    for schedule in (s for s in _options(shape, largest.depth, device) if s.cols <= widest):
         with contextlib.suppress(Unsupported):
             check(schedule)
             found.append(schedule)
@@ -57,14 +59,10 @@ def with_pieces(
     return [*others, *found[:RIVALS]]
 
 
-def _options(shape: Shape, several: bool, device: Device) -> list[Schedule]:
-    """With `several` products, each finished total takes registers from the next."""
-    options = [
-        Schedule(GROUP_ROWS, columns, columns, costs.DEPTH, 4, stages, True, shape, pipeline)
-        for columns, stages, pipeline in _PIPELINED
-    ]
-    options += [
-        Schedule(rows, columns, columns, depth, warps, stages, device.capability >= 90, shape)
-        for rows, columns, depth, warps, stages in _TILES
-    ]
-    return [option for option in options if option.cols < costs.SIDE or not several]
+def _options(shape: Shape, length: int, device: Device) -> Iterator[Schedule]:
+    # A short sum is bound by its results, which then get the room to leave in one copy.
+    slots = 2 if length <= 2 * costs.DEPTH else 3
+    for columns, pipeline in _PIPELINED:
+        yield Schedule(GROUP_ROWS, columns, columns, costs.DEPTH, 4, slots, True, shape, pipeline)
+    for rows, columns, depth, warps, stages in _TILES:
+        yield Schedule(rows, columns, columns, depth, warps, stages, device.capability >= 90, shape)
