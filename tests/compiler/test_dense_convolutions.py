@@ -1,5 +1,7 @@
 """Dense convolutions with their tails, against PyTorch in float64."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
