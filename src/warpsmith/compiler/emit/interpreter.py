@@ -31,6 +31,12 @@ with contextlib.suppress(ImportError):
 
 _HELD_AS_BITS = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
+# These mean in PyTorch what they mean in libdevice.
+_BY_TORCH = str.split(
+    "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 "
+    "expm1 floor fmod hypot lgamma log log10 log1p log2 pow rsqrt sin sinh sqrt tan tanh trunc"
+)
+
 
 def interpret(source: Source, blocks: int, args: Sequence[object]) -> None:
     kernel = interpreter.InterpretedFunction(_module(source.text)[source.name].fn)
@@ -38,14 +44,27 @@ def interpret(source: Source, blocks: int, args: Sequence[object]) -> None:
         kernel[(blocks,)](*args)
 
 
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Kernels that are defined and launched inside it, by anyone, run in the mended interpreter."""
+    from triton.language.extra import libdevice
+
+    stand_ins = _Libdevice()
+    known = {n: getattr(stand_ins, n) for n in vars(libdevice) if n == "rint" or n in _BY_TORCH}
+    with _mended(), mock.patch.multiple(libdevice, **known), np.errstate(all="ignore"):
+        yield
+
+
 def describe(base: torch.Tensor, box: Box) -> TensorDescriptor:
     return TensorDescriptor(base, box.shape, box.strides, list(box.tile))
 
 
 def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., tl.tensor]:
-    def call(*args: tl.tensor) -> tl.tensor:
-        data = function(*(torch.tensor(arg.handle.data) for arg in args)).numpy()
-        return tl.tensor(interpreter.TensorHandle(data, args[0].dtype.scalar), args[0].type)
+    def call(*args: Any) -> tl.tensor:
+        like = max((arg for arg in args if isinstance(arg, tl.tensor)), key=lambda x: len(x.shape))
+        values = (torch.tensor(x.handle.data if isinstance(x, tl.tensor) else x) for x in args)
+        data = function(*values).numpy()
+        return tl.tensor(interpreter.TensorHandle(data, like.dtype.scalar), like.type)
 
     return call
 

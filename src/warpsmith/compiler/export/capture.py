@@ -38,7 +38,7 @@ class Captured:
 
 
 def capture(model: nn.Module, inputs: Sequence[Any]) -> Captured:
-    """Raises Unsupported if one graph cannot stand for every call. The model stays as it was."""
+    """Raises Unsupported if one graph cannot stand for every call."""
     given = trees.tensors(list(inputs), "").values()
     if len({*map(id, given)}) < len(given):
         raise Unsupported("one tensor is given as two inputs")
