@@ -3,6 +3,8 @@
 import json
 import math
 import random
+import re
+from html import unescape
 
 import pytest
 from typer.testing import CliRunner
@@ -233,22 +235,35 @@ def test_a_page_that_cannot_be_written_is_refused_first(tmp_path, command, name,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", [[], ["--training"]])
-def test_both_commands_draw_a_program(visit, tmp_path, device, mode):
+def test_both_commands_draw_a_program(request, tmp_path, device, mode):
+    """Machines with a GPU seldom have a browser, so the markup itself is read."""
+
     def run(*command):
         page = tmp_path / f"{command[0]}.html"
         given = ["causal", "--small", "--device", device, "--json", "--html", str(page), *mode]
         result = CliRunner().invoke(app, [*command, *given])
         assert result.exit_code == 0, result.output
-        return json.loads(result.stdout), visit(page)
+        return json.loads(result.stdout), page.read_text("utf-8")
 
-    found, tab = run("profile")
-    assert sorted(column(tab, "operations")) == sorted(row["name"] for row in found["operations"])
-    assert tab.locator("#roofline circle").count() > 3
-    found, tab = run("optimize", "--plans", "warpsmith")
+    def texts(markup, pattern):
+        return [unescape(re.sub("<.*?>", "", x)) for x in re.findall(pattern, markup, re.DOTALL)]
+
+    def section(markup, name):
+        return re.search(f'id="{name}".*?</section>', markup, re.DOTALL)[0]
+
+    found, page = run("profile")
+    shown = texts(section(page, "operations"), r"<tr[^>]*>\s*<td[^>]*>(.*?)</td>")
+    assert sorted(shown) == sorted(row["name"] for row in found["operations"])
+    assert section(page, "roofline").count("<circle") > 3
+    found, page = run("optimize", "--plans", "warpsmith")
     plan = next(plan for plan in found["plans"] if plan["name"] == "warpsmith")
     names = [kernel["name"] for it in plan["regions"] for kernel in it["kernels"]]
-    sources = zip(names, tab.locator("pre").all_text_contents(), strict=True)
+    sources = zip(names, texts(page, "<pre.*?</pre>"), strict=True)
     assert names and all(f"def {name}(" in source for name, source in sources)
-    assert tab.locator("#roofline svg:has(circle)").count() == 2
-    titles = tab.locator("#timeline h3").all_text_contents()
-    assert titles == ["Before: eager", "After: warpsmith"]
+    sides = section(page, "roofline").split("<h3")[1:]
+    assert len(sides) == 2 and all("<circle" in side for side in sides)
+    assert texts(section(page, "timeline"), "<h3.*?</h3>") == ["Before: eager", "After: warpsmith"]
+    if device == "cpu":
+        for name in ("profile", "optimize"):
+            tab = request.getfixturevalue("visit")(tmp_path / f"{name}.html")
+            assert tab.locator("#roofline circle:visible").count() > 3
