@@ -1,0 +1,111 @@
+"""`kernelbench solve` as a user runs it, with the real judge."""
+
+# ruff: noqa: F811
+
+import json
+
+import pytest
+import torch
+from judged_programs import LAYER, NORM, problem
+from scripted_endpoint import answer, server  # noqa: F401
+from typer.testing import CliRunner
+
+from warpsmith.cli import app
+from warpsmith.kernelbench import judge, solver
+
+SMOOTH = problem("return torch.tanh(x).softmax(1)")
+BLOCK = problem("return self.norm(self.fc(x)).relu() + x", f"{LAYER}\n{NORM}")
+
+
+def call(*words):
+    return CliRunner().invoke(app, ["kernelbench", *map(str, words)])
+
+
+def solved(result, code=0):
+    assert result.exit_code == code, result.output
+    return json.loads(result.stdout)["problems"]
+
+
+@pytest.fixture
+def solve(tmp_path):
+    def run(problems, *flags):
+        (tmp_path / "level1").mkdir(exist_ok=True)
+        for number, code in enumerate(problems, 1):
+            (tmp_path / f"level1/{number}_Small.py").write_text(code)
+        return call("solve", tmp_path / "run", "--problems", tmp_path, "--level", 1, *flags)
+
+    yield run
+    judge.stop()
+
+
+def test_solutions_are_judged_scored_and_improved_on(solve, tmp_path, device, server):
+    flags = ["--device", device, "--no-torch-compile", "--timed-calls", 2]
+    first = solve([SMOOTH.code, BLOCK.code], "--judge", "--json", *flags)
+    for row in solved(first):
+        assert row["verdict"] == "correct" and not any(plan["failure"] for plan in row["plans"])
+        assert all((plan["ms"] is None) == (device == "cpu") for plan in row["plans"])
+        assert row["chosen"] == row["plans"][0]["name"]
+        assert row["chosen"] == "fused" or device == "cuda"
+    second = call("solve", tmp_path / "run", "--judge", *flags)
+    assert "0 of 2 problems to compile" in second.stderr and "0 of 2 solutions" in second.stderr
+    assert second.exit_code == 0 and "2_Small.py" in second.stdout
+    results = json.loads((tmp_path / "run/eval_results.json").read_text())
+    assert [results[number][0]["correctness"] for number in "12"] == [True, True]
+    server.script.append(answer("class ModelNew(Model): ..."))
+    asking = ["--endpoint", server.url, "--model", "scripted", "--turns", 1, "--no-profile"]
+    where = ["--problems", tmp_path, "--level", 1, "--ids", 1, "--start", tmp_path / "run"]
+    assert call("generate", tmp_path / "next", *where, *asking, *flags).exit_code == 0
+    ours = (tmp_path / "run/level_1_problem_1_sample_0_kernel.py").read_text()
+    assert ours.strip() in server.prompts[0]
+
+
+def test_a_rejected_plan_gives_way_and_is_reported(solve, tmp_path):
+    flags = ["--device", "cpu", "--emitter", "triton"]
+    assert solve([SMOOTH.code], *flags).exit_code == 0
+    (record,), (solution,) = ((tmp_path / "run").glob(x) for x in ("solved/*", "*_kernel.py"))
+    for path in (record, solution):
+        assert "libdevice.tanh" in path.read_text()
+        path.write_text(path.read_text().replace("libdevice.tanh", "libdevice.sin"))
+    (row,) = solved(call("solve", tmp_path / "run", "--judge", "--json", *flags))
+    assert (row["chosen"], row["verdict"]) == ("pytorch", "correct")
+    assert "rejected as wrong_values" in row["plans"][0]["failure"]
+    assert "triton" not in solution.read_text()
+
+
+def test_a_broken_problem_stops_no_other_and_no_edit_is_lost(solve, tmp_path):
+    broken, crashing = "class Model(:", "import os\nos._exit(7)"
+    rows = solved(solve([broken, crashing, SMOOTH.code], "--device", "cpu", "--json"), 1)
+    assert "SyntaxError" in rows[0]["failure"] and "code 7" in rows[1]["failure"]
+    assert (rows[2]["chosen"], rows[2]["verdict"]) == ("fused", None)
+    (solution,) = (tmp_path / "run").glob("*_kernel.py")
+    solution.write_bytes(b"\xef\xbb\xbf" + solution.read_bytes().replace(b"\n", b"\r\n"))
+    again = "solve", tmp_path / "run", "--ids", 3, "--device", "cpu"
+    assert call(*again).exit_code == 0
+    solution.write_text(mine := solution.read_text() + "# mine\n")
+    refused = call(*again, "--again")
+    assert refused.exit_code == 2 and "another --sample" in refused.stderr
+    assert solution.read_text() == mine
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--target", "h1000"], "unknown target"),
+        (["--target", "cpu"], "name a GPU"),
+        (["--emitter", "gluon"], "emitter='gluon' is unknown"),
+        (["--tune-seconds", -1], "0 or more"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(solve, tmp_path, flags, words):
+    result = solve([SMOOTH.code], *flags)
+    assert result.exit_code == 2 and words in result.stderr and not (tmp_path / "run").exists()
+
+
+def test_a_plan_that_fails_leaves_the_race_to_the_others(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    head = f"{SMOOTH.code}\nclass ModelNew(Model):\n    def forward(self, x):\n        return "
+    texts = {"fails": f"{head}1 / 0", "runs": f"{head}x.exp()", "pytorch": ""}
+    entries = [solver.Candidate(name, text) for name, text in texts.items()]
+    fails, *others = solver.race(SMOOTH.code, torch.float32, torch.device("cpu"), entries)
+    assert fails.ms is None and "ZeroDivisionError" in fails.failure
+    assert all(entry.ms and not entry.failure for entry in others)
