@@ -27,6 +27,7 @@ from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.piece_space import with_pieces
 from warpsmith.compiler.schedule.pieces import in_pieces
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
+from warpsmith.compiler.schedule.pool_space import pool_tiles
 from warpsmith.compiler.schedule.scan_loop import lower_scans, scan_candidates
 from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -167,6 +168,8 @@ class Generator:
             return scan_candidates(fused, self.sizes, self.device, may_split)
         tiling = GpuTiling(fused, self.sizes, Shape())
         promising, last = gpu_candidates(tiling, self._lowerer(fused, may_split), self.device)
+        if small := pool_tiles(fused, self._lowered(fused, Shape()).kernel, self.sizes):
+            promising = list(dict.fromkeys([*small, *promising]))
         if may_split and turned_ahead(fused, self.sizes, str)[0]:
             promising = [*(schedule.reshaped(turn=True) for schedule in promising[:3]), *promising]
         return Candidates(promising, last)

@@ -1,23 +1,43 @@
-"""The schedules worth trying for pooling windows that overlap.
+"""The schedules worth trying for pooling: in Triton, and in CUDA C++ where windows overlap.
 
 With no weights and one operation a term, pooling is bound by memory. What counts is how its loads
 lie, which its strides and dilations decide.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import WINDOW, Expr, find
+from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import Schedule
+from warpsmith.compiler.schedule.tiles import Kernel
+from warpsmith.compiler.schedule.tiling import power_of_two
 from warpsmith.compiler.schedule.window_nest import Nest
 from warpsmith.compiler.schedule.window_space import Sliding, Stream, Traffic, WindowSpace
 from warpsmith.measure.devices import Device
 
+IN_FLIGHT = 32  # elements that a thread loads at once
+
+
+def _only_pools(exprs: Iterable[Expr]) -> bool:
+    return {reduction.value[1] for reduction in find(exprs, "reduce")} == {WINDOW}
+
+
+def pool_tiles(fused: Fused, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
+    """Tiles that are smaller the more rows of a window are unrolled. None for other kernels."""
+    wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
+    if not _only_pools(fused.values) or len(wholes) != 1 or len(kernel.tiles) != 2:
+        return []
+    loads = sum(len(kernel.dims(load.axes)) == 2 for load in find(kernel.exprs(), "load"))
+    each = min(max(IN_FLIGHT // power_of_two(loads), 2), 8)
+    counts = (4 * 32 * n // power_of_two(sizes(wholes[0])) for n in (each, each // 2))
+    return [Schedule(count, warps=4) for count in counts if count]
+
 
 def space_of(nest: Nest, sizes: Sizes, device: Device) -> WindowSpace:
-    marks = {reduction.value[1] for reduction in find(nest.exprs(), "reduce")}
-    kind = PoolSpace if marks == {WINDOW} and not nest.totals else WindowSpace
+    kind = PoolSpace if _only_pools(nest.exprs()) and not nest.totals else WindowSpace
     return kind(nest, sizes, device)
 
 

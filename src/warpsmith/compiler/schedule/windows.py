@@ -114,11 +114,17 @@ class WindowStorage:
         self.traits, self.sizes = traits, sizes
         self.bodies = {definition.tensor: definition.body for definition in definitions}
         self.windows = {tensor for tensor in self.bodies if traits[tensor].window}
+        reductions = ((t, body) for t, body in self.bodies.items() if body.op == "reduce")
+        self.pools = {tensor for tensor, body in reductions if body.value[1] == WINDOW}
 
     def must_store(
         self, tensor: Tensor, uses: Sequence["Use"], stages: Mapping[Tensor, "Stage"]
     ) -> bool | None:
         """None where no window is concerned."""
+        # Pooling is unrolled, and with it would be a reduction that it reads.
+        pooled = (use.loops and self.pools & stages[use.root].inlined for use in uses)
+        if self.traits[tensor].reduces and any(pooled):
+            return True
         if not self.windows:
             return None
         readers = [stages[root] for root in dict.fromkeys(use.root for use in uses)]
@@ -135,8 +141,7 @@ class WindowStorage:
             return None
         traits = self.traits[tensor]
         # Pooling does little for each element, and has time to normalise it too.
-        windows = (t for stage in sliding for t in self.windows & stage.inlined)
-        pools = all(self.bodies[t].value[1] == WINDOW for t in windows)
+        pools = all(self.windows & stage.inlined <= self.pools for stage in sliding)
         short = pools or all(self._taps(use) <= FEW_TAPS for use in uses)
         elsewhere = any(stage not in sliding and not self._totals(stage) for stage in readers)
         # It is then written by the kernel that makes its operands, or is wanted anyway.
