@@ -142,7 +142,9 @@ def test_a_model_that_no_graph_stands_for_stays_in_pytorch(forward, init, reason
 
 
 def test_names_of_the_problem_keep_their_meaning():
-    clashing = problem("return x.amax(1) * maximum + re + len", batch="24\nmaximum, re, len = 2, 3, 4")
+    clashing = problem(
+        "return x.amax(1) * maximum + re + len", batch="24\nmaximum, re, len = 2, 3, 4"
+    )
     with built(written(clashing)[0]) as (new, old, draw):
         assert_same(new, old, draw())
     theirs = "import os as re\nimport math\ndef f():\n    g = 1\nN = 1"

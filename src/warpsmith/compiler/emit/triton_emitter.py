@@ -1,6 +1,7 @@
 """Prints tile loops as a Triton kernel."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,6 +25,7 @@ from warpsmith.measure.devices import Device
 IMPORTS = (
     "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 )
+LARGE = 2**20  # elements
 GROUP = 8  # rows of blocks that run together, so that both operands of a product stay cached
 
 
@@ -42,6 +44,9 @@ class TritonEmitter(Emitter):
         super().__init__(kernel, sizes, name)
         self.device, self.descriptors, self.tf32 = device, descriptors, tf32
         self.narrow = fits_32_bits(kernel, sizes)
+        # Only a kernel that is bound by memory gains from wider loads.
+        large = any(sizes.count(tensor.shape) >= LARGE for tensor in kernel.tensors())
+        self.streams = large and not sizes.exact and not find(kernel.exprs(), "dot")
         self.padded: set[Expr] = set()
         self.raw: dict[str, str] = {}  # by a widened load's name: the tile as it was read
         self.checks: dict[str, Value | None] = {}  # and where its indices were in range
@@ -134,7 +139,13 @@ class TritonEmitter(Emitter):
         self.padded.discard(axis)
         if padded:
             self.padded.add(axis)
-            self.line(f"{name}_inside = {name} < {self.length(axis)}")
+            self.line(f"{name}_inside = {name} < {self._even(self.length(axis), axis.extent)}")
+
+    def _even(self, name: str, value: Expr) -> str:
+        """A scalar with its factors of two on show. Triton itself tells only 16 from 1."""
+        factor = math.gcd(16, *index.poly(value).values())
+        hidden = factor in (2, 4, 8) and self.sizes(value) % 16 != 0
+        return f"({name} // {factor} * {factor})" if hidden and self.streams else name
 
     @contextlib.contextmanager
     def loop(self, loop: Loop, spans: list[tuple[str, str]]) -> Iterator[None]:
@@ -293,7 +304,11 @@ class TritonEmitter(Emitter):
         terms = []
         for part, step in index.linear(position).items():
             literal = step in self.literals or step is build.ONE
-            factor = self.value(step) if literal else self.host_value(self.scalar(step), step)
+            factor = (
+                self.value(step)
+                if literal
+                else self.host_value(self._even(self.scalar(step), step), step)
+            )
             value = factor if part is None else self.value(part)
             scaled = part is not None and step is not build.ONE
             terms.append(

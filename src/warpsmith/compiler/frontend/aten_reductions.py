@@ -18,7 +18,7 @@ from warpsmith.compiler.frontend.rules import (
     rule,
     wrap,
 )
-from warpsmith.compiler.frontend.runs import runs_of
+from warpsmith.compiler.frontend.runs import is_wide, runs_of
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FIRST, FLAT, INDEX, POOLED, Expr, Tensor, compute_dtype
 from warpsmith.compiler.ir.shapes import unflatten
@@ -85,7 +85,21 @@ class Over:
     def moments(self, x: Tensor) -> tuple[Element, Element]:
         """The variance and the mean."""
         mean = self.mean(lambda at: read(x, at), x.dtype)
-        return self.mean(lambda at: square(build.sub(read(x, at), mean(at))), x.dtype), mean
+        variance = self.mean(lambda at: square(build.sub(read(x, at), mean(at))), x.dtype)
+        if not self.together:
+            return variance, mean
+        drift = self.reduce("sum", lambda at: build.sub(read(x, at), mean(at)))
+        return variance, self.refined(mean, drift, x.dtype)
+
+    def refined(self, mean: Element, drift: Element, dtype: torch.dtype) -> Element:
+        """A mean less its sum's rounding errors, which the sum of the differences from it shows."""
+
+        def element(at: Sequence[Expr]) -> Expr:
+            error = build.div(drift(at), self.count(dtype))
+            finite = build.apply("lt", build.apply("abs", error), math.inf)
+            return build.add(mean(at), build.where(finite, error, 0))
+
+        return element
 
     def softmax_parts(self, element: Element) -> tuple[Element, Element]:
         """The maximum, and the sum of exponentials about it."""
@@ -154,7 +168,7 @@ def _variance(
     call: Call, x: Tensor, dims: Dims, correction: Number | None, _: bool
 ) -> list[Tensor]:
     # Over all of a matrix, a loop for each side lets it be reduced as it is made.
-    over = Over(call, x.shape, dims, together=len(x.shape) > 2)
+    over = Over(call, x.shape, dims, together=len(x.shape) > 2 or not is_wide(call, x.shape, [x]))
     mean = over.mean(lambda at: read(x, at), x.dtype)
     squares = over.reduce("sum", lambda at: square(build.sub(read(x, at), mean(at))))
     drift = over.reduce("sum", lambda at: build.sub(read(x, at), mean(at)))
@@ -168,7 +182,8 @@ def _variance(
         variance = build.div(total, build.apply("maximum", build.sub(count, lost), 0))
         return variance if call.name.startswith("var") else build.apply("sqrt", variance, mark=FLAT)
 
-    elements = (spread, mean)[: len(call.results)]
+    centre = over.refined(mean, drift, x.dtype) if over.together else mean
+    elements = (spread, centre)[: len(call.results)]
     return [over.result(element, n) for n, element in enumerate(elements)]
 
 
@@ -217,7 +232,7 @@ def _softmax(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
 
 @rule("logsumexp.default")
 def _logsumexp(call: Call, x: Tensor, dims: Dims, _: bool) -> Tensor:
-    over = Over(call, x.shape, dims)
+    over = Over(call, x.shape, dims, together=not is_wide(call, x.shape, [x]))
     peak = over.reduce("max", lambda at: read(x, at, call.dtype))
 
     def shift(at: Sequence[Expr]) -> Expr:

@@ -14,8 +14,8 @@ def runs_of(
     call: Call, shape: Sequence[Expr], dims: Sequence[int], term: Expr, order: Sequence[int] = ()
 ) -> list[list[int]]:
     """Innermost first. `order` has the dimensions as they lie in memory, outermost first."""
-    longest = ROW
-    if "statistics" in call.left or len(dims) < 2 or _is_wide(call, shape, term):
+    longest, sources = ROW, [load.value for load in find([term], "load")]
+    if "statistics" in call.left or len(dims) < 2 or is_wide(call, shape, sources):
         longest, order = LONG, range(len(shape))
     else:
         order = [dim for dim in order if dim in dims or shape[dim] is not build.ONE]
@@ -35,15 +35,17 @@ def _count(call: Call, shape: Sequence[Expr]) -> int:
     return call.example(build.product(shape))
 
 
-def _is_wide(call: Call, shape: Sequence[Expr], term: Expr) -> bool:
+def is_wide(call: Call, shape: Sequence[Expr], sources: Sequence[Tensor]) -> bool:
     """True for what is made from much smaller tensors, and so may be reduced as it is made."""
     definitions, count = call.builder.definitions, _count(call, shape)
     seen: set[Tensor] = set()
-    pending = [find([term], "load")]
+    pending = [sources]
     while pending:
-        large = {e.value for e in pending.pop() if 2 * _count(call, e.value.shape) > count}
+        large = {t for t in pending.pop() if 2 * _count(call, t.shape) > count}
         if not large:
             return True
-        pending += [definitions[t].loads for t in large - seen if t in definitions]
+        pending += [
+            [e.value for e in definitions[t].loads] for t in large - seen if t in definitions
+        ]
         seen |= large
     return False

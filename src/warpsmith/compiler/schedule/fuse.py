@@ -66,7 +66,7 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
     values = inline(targets, inlined, sizes)
     if convolutions_in(values):  # nothing around one is unrolled: see `convolution_tiling.py`
-        return _split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
+        return split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     # An index that slides is worth keeping, even along a stride of zero.
     kept = sliding_axes(values, sizes)
     values = build.rewrite(values, functools.partial(_simplify_reading, sizes, kept))
@@ -74,7 +74,7 @@ def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -
     if scans := find(values, "scan"):
         (axis,) = (along := scans[0].args[0]).axes
         return fused if along is axis else fused.substitute({axis: mirror(axis)}, fused.axes)
-    fused = _split_axes(fused, sizes)
+    fused = split_axes(fused, sizes)
     values = arrange_windows(fused.values, sizes)
     values = build.rewrite(build.rewrite(values, _split_range), pull_scales)
     fix_page_sizes(values)
@@ -141,7 +141,7 @@ def _simplify_reading(sizes: Sizes, kept: set[Expr], expr: Expr) -> Expr | None:
     )
 
 
-def _split_axes(fused: Fused, sizes: Sizes) -> Fused:
+def split_axes(fused: Fused, sizes: Sizes) -> Fused:
     """Split an axis that is only taken apart again: `h // 4` and `h % 4` become two axes.
 
     This undoes reshapes, and shows which heads share an operand.
@@ -165,7 +165,7 @@ def _split_axes(fused: Fused, sizes: Sizes) -> Fused:
         at = fused.axes.index(axis)
         whole = build.total(build.mul(p, divisor if p is outer else build.ONE) for p in parts)
         fused = fused.substitute({axis: whole}, [*fused.axes[:at], *parts, *fused.axes[at + 1 :]])
-        return _split_axes(fused, sizes)
+        return split_axes(fused, sizes)
     return fused
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
-from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.schedule.fuse import Fused, split_axes
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 
@@ -41,5 +41,5 @@ def apart_from_rows(
     kept = tuple(axis for axis in merge.axes if axis in rows)
     return [
         Fused(kept, tuple(first), tuple(first.values()), merge.sources),
-        Fused(merge.axes, tuple(second), tuple(values), merge.sources),
+        split_axes(Fused(merge.axes, tuple(second), tuple(values), merge.sources), sizes),
     ]

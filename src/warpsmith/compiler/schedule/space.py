@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warpsmith.compiler.ir.nodes import FP8, Expr, find, postorder
 from warpsmith.compiler.schedule.rereads import read_again
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, exprs_of, walk
+from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, Store, exprs_of, walk
 from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, power_of_two
 from warpsmith.compiler.schedule.traits import operation_cost
 from warpsmith.compiler.schedule.window_space import Sliding
@@ -389,6 +389,8 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
     wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
     held = max((power_of_two(sizes(axis)) for axis in wholes), default=1)
     across = rows is not None and largest is not None and tiling.runs_along(largest, rows)
+    if across and not sizes.exact:
+        yield from _held_columns(kernel, sizes)
     if rows is not None and (largest is None or across or len(kernel.dims(largest.axes)) < 2):
         # Rows lie side by side in memory, or share what they read: take many at a time.
         for count, fold, warps in (
@@ -400,7 +402,7 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
             (256, 32, 8),
         ):
             yield Schedule(count, fold=fold, warps=warps, shape=Shape(whole=64))
-    if across and rows and sizes(rows) >= MANY_ROWS:
+    if across and sizes.count(kernel.grid) >= MANY_ROWS:
         return  # one row to a block would use a few bytes of each sector that it fetches
     if "fold" not in by_knob and held <= 2**14:
         for least, each in ((2048, 16), (1024, 8), (4096, 32)):
@@ -418,6 +420,17 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
         yield Schedule(
             max(fold // longest, 1), 64, fold, warps=_warps(size, each), shape=Shape(whole=1024)
         )
+
+
+def _held_columns(kernel: Kernel, sizes: Sizes) -> Iterator[Schedule]:
+    """Rows that lie side by side and are normalised stay in registers, to be read only once."""
+    written = {a for s in walk(kernel.body) if isinstance(s, Store) for a in s.target.axes}
+    lengths = [sizes(axis) for axis in written if axis not in kernel.grid]
+    if len(lengths) == 1 and 64 < lengths[0] <= 2048:
+        length = power_of_two(lengths[0])
+        for count in (max(4096 // length, 16), max(8192 // length, 32)):
+            if count * length <= 32 * 32 * MOST_PER_THREAD:
+                yield Schedule(count, warps=_warps(count * length, 32), shape=Shape(whole=length))
 
 
 def _warps(elements: int, each: int) -> int:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.schedule.fuse import Fused, flatten, nests
+from warpsmith.compiler.schedule.planes import elements_of_plane, rows_of_plane
 from warpsmith.compiler.schedule.products import as_product, factor
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import Knob, Tile
@@ -183,6 +184,7 @@ class GpuTiling(Tiling):
         tiled: dict[Expr, Tile] = {}
         two_deep = any(not r.axes.isdisjoint(inner) for r in self._reductions())
         if outer and not two_deep and not self.shape.run:
+            outer = list(rows_of_plane(self.fused, outer, self.sizes))
             tiled[self._merge(outer, "flat_rows")] = Tile("grid", "rows")
         if inner:
             axis = self._merge(inner, "flat_cols")
@@ -199,7 +201,8 @@ class GpuTiling(Tiling):
         large = [e for e in find(self.fused.values, "load") if e.axes >= set(self.fused.axes)]
         turned = next((a for a in map(self.unit_axis, large) if a not in (None, along)), None)
         if along is None or turned is None or min(self.sizes(turned), self.sizes(along)) < 4:
-            return {self._merge(self.fused.axes, "flat_rows"): Tile("grid", "rows")}
+            axes = elements_of_plane(self.fused, self.sizes)
+            return {self._merge(axes, "flat_rows"): Tile("grid", "rows")}
         rest = self._merge([axis for axis in self.fused.axes if axis is not turned], "flat_cols")
         return {turned: Tile("grid", "rows"), rest: Tile("grid", "cols")}
 
