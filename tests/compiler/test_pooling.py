@@ -1,9 +1,20 @@
 """Pooling: every route against PyTorch in float64, and the kernels that it becomes."""
 
+import random
+import shutil
+
 import pytest
 import torch
-from compiler.agreement import faults_of, from_source
+import torch.nn.functional as F
+from compiler.agreement import assert_agree, faults_of, from_source
+from compiler.windowed import forced
 
+from warpsmith.compiler.backend import Backend, Options
+from warpsmith.compiler.emit.loading import execute
+from warpsmith.compiler.listing import list_model
+from warpsmith.measure.devices import CATALOGUE
+
+slow = pytest.mark.slow
 POOLS = {
     1: [
         "F.max_pool1d(x, 8, 1, 4, 3)",
@@ -44,15 +55,96 @@ def _inference():
 
 def awkward(shape, device):
     """With ties, and with windows that hold several NaNs or nothing but minus infinity."""
-    x = torch.randn(shape, device=device).round()
+    x = (torch.randn(shape, device=device) * 4).round()
     x.view(-1)[5:40] = -torch.inf
     x.view(-1)[[50, 51, 97]], x.view(-1)[120] = torch.nan, torch.inf
     return x
 
 
-@pytest.mark.parametrize("rank", POOLS)
-def test_pools_agree_with_eager(rank, device):
-    calls = [[torch.randn(SHAPES[rank], device=device)], [awkward(SHAPES[rank], device)]]
-    faults, backend = faults_of(from_source("x", [], POOLS[rank]), calls, POOLS[rank], ROUTES)
+def check(texts, inputs, routes=ROUTES, **how):
+    """Returns the last route's kernels."""
+    calls = [[x] for x in inputs]
+    faults, backend = faults_of(from_source("x", [], texts), calls, texts, routes, **how)
     assert not faults
     assert not [left for left in backend.left if "pool" in left.operation]
+    return [kernel for region in backend.regions for kernel in region.kernels()]
+
+
+@pytest.mark.parametrize("rank", POOLS)
+def test_pools_agree_with_eager(rank, device):
+    check(POOLS[rank], [awkward(SHAPES[rank], device)])
+
+
+@pytest.mark.parametrize(
+    "layout", [torch.contiguous_format, pytest.param(torch.channels_last, marks=slow)]
+)
+def test_windows_that_overlap_are_held_in_registers(layout, device):
+    if device == "cpu" and shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler")
+    texts = [
+        "F.max_pool2d(x * 2, (3, 4), (2, 1), 1, (1, 2), ceil_mode=True).relu()",
+        "F.avg_pool2d(x, 3, 2, 1, count_include_pad=False)",
+    ]
+    x = awkward((2, 4, 9, 20), device).contiguous(memory_format=layout)
+    with forced((), (2, 4), 1):
+        kernels = check(texts, [x], ("cuda",))
+    assert [kernel.emitter for kernel in kernels] == ["cuda"] * len(texts)
+
+
+def test_neighbours_fuse_and_a_norm_stores_only_its_statistics(device):
+    texts = ["F.max_pool2d(F.group_norm(x, 2).relu(), (2, 3)).tanh()"]
+    *statistics, pool = check(texts, [torch.randn(2, 4, 8, 13, device=device)], ("triton",))
+    assert len(statistics) == 1 and "rsqrt" in pool.source and "tanh" in pool.source
+
+
+@slow
+def test_sizes_types_and_strides_may_change(device):
+    texts = ["F.max_pool2d(x, 2, ceil_mode=True)", "F.adaptive_avg_pool2d(x, (2, 3))"]
+    x = torch.randn(3, 5, 14, 23, device=device)
+    inputs = [x, x[:2, :, :9, 1::2], x[:, :, :1], x.bfloat16()]
+    check(texts, inputs, ("triton",), dynamic=True)
+
+
+def random_pool(rng, rank):
+    widths, strides = ([rng.randint(1, 4) for _ in range(rank)] for _ in range(2))
+    common = f"x, {widths}, {strides}, {[rng.randint(0, width // 2) for width in widths]}"
+    ceil, other = (rng.random() < 0.5 for _ in range(2))
+    return rng.choice(
+        [
+            f"F.max_pool{rank}d({common}, {rng.randint(1, 2)}, {ceil}, {other})",
+            f"F.avg_pool{rank}d({common}, {ceil}, {other})",
+            f"F.adaptive_avg_pool{rank}d(x, {strides})",
+            f"F.adaptive_max_pool{rank}d(x, {strides}, {other})",
+        ]
+    )
+
+
+@slow
+@pytest.mark.parametrize("rank", POOLS)
+def test_random_pools(rank):
+    rng = random.Random(rank)
+    shape = (2, 2, *(rng.randint(7, 10) for _ in range(rank)))
+    check([random_pool(rng, rank) for _ in range(5)], [torch.randn(shape)], ("triton",))
+
+
+def test_pooling_can_be_left_to_pytorch_but_a_mean_is_a_mean():
+    def function(x):
+        return F.max_pool2d(x, 2), F.adaptive_avg_pool2d(x, 1)
+
+    backend = Backend(Options("aten", "triton", leave=["pooling"]))
+    torch.compile(function, backend=backend)(torch.randn(2, 3, 4, 4))
+    assert [left.operation for left in backend.left] == ["max_pool2d"]
+    assert len(backend.regions) == 1
+
+
+@slow
+@pytest.mark.parametrize(("stride", "emitter"), [(2, "cuda"), (3, "triton")])
+def test_stand_alone_pools_compile(stride, emitter, device, needs_nvrtc):
+    def function(x):
+        return F.max_pool2d(x.relu(), 3, stride, 1)
+
+    x = torch.empty(8, 16, 112, 112, device=device)
+    (listing,) = list_model(function, [x], CATALOGUE["h100"])
+    assert [kernel.emitter for kernel in listing.kernels] == [emitter]
+    if device == "cuda":
+        assert_agree(execute(listing.module).run(x.normal_()), function(x), function(x.double()))
