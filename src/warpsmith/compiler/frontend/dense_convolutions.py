@@ -22,8 +22,7 @@ from warpsmith.compiler.ir.nodes import CONVOLUTION, HALVES, Expr, Tensor
 from warpsmith.compiler.ir.shapes import flat_position, unflatten
 
 VECTOR_BYTES = 16
-FEWEST_CHANNELS = 8  # of a group's results: half of the narrowest tile
-FEWEST_TERMS = FEWEST_ROWS = 8
+HALF_TILE = 8  # of the narrowest: a group's channels, or the positions of a phase
 # Multiplications for each element read or written. Past this the tensor cores take several times
 # as long as the memory, so nothing that fusion saves makes up for a slower loop than the vendor's.
 MOST_INTENSITY = 1536
@@ -120,9 +119,10 @@ class _Convolution:
             self.call.example(build.product(shape)) for shape in (self.x.shape, self.call.shape)
         )
         terms = self.ins * math.prod(sum(map(len, d.taps)) / d.phases for d in self.dims)
-        if self.outs < FEWEST_CHANNELS or self.terms.value < FEWEST_TERMS:
-            raise Unsupported("with so few channels to a group, its tiles would be mostly padding")
-        if results < FEWEST_ROWS * self.groups * self.outs * math.prod(d.phases for d in self.dims):
+        # Without groups the vendor's tiles are padded too, and the memory decides.
+        if self.outs < (HALF_TILE if self.groups > 1 else 2) or self.terms is build.ONE:
+            raise Unsupported("with so few channels, its tiles would be mostly padding")
+        if results < HALF_TILE * self.groups * self.outs * math.prod(d.phases for d in self.dims):
             raise Unsupported("with so few positions, its tiles would be mostly padding")
         if results * terms > MOST_INTENSITY * (inputs + results):
             raise Unsupported("its time is all multiplication, at which the vendor's is faster")

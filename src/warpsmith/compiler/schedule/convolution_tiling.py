@@ -22,6 +22,7 @@ from warpsmith.compiler.ir.shapes import indices_of, unflatten
 from warpsmith.compiler.schedule.convolutions import convolutions_in, is_convolution
 from warpsmith.compiler.schedule.fuse import Fused, flatten
 from warpsmith.compiler.schedule.lower import Lowered, lower
+from warpsmith.compiler.schedule.operands import precision
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import (
     PIECE,
@@ -244,7 +245,8 @@ def _tightened(body: Sequence[Statement]) -> Iterator[Statement]:
 def _masked_operands(dot: Expr) -> Expr | None:
     if dot.op != "dot":
         return None
-    return node("dot", (dot.args[0], *map(_masked, dot.args[1:])), dot.dtype, dot.value)
+    exact = precision(find(dot.args[1:], "load"), None)
+    return node("dot", (dot.args[0], *map(_masked, dot.args[1:])), dot.dtype, ("dot", exact))
 
 
 def _masked(operand: Expr) -> Expr:
@@ -254,7 +256,8 @@ def _masked(operand: Expr) -> Expr:
     condition, value = operand.args[0], _masked(operand.args[1])
     if condition.op == "inside":
         return value  # loads give zero there, and so does their rounding
-    return node("masked", (condition, value), value.dtype) if value.op == "load" else operand
+    masked = node("masked", (condition, value), value.dtype, value.value)
+    return masked if value.op == "load" else operand
 
 
 def _shortened(loop: Loop) -> Loop:
