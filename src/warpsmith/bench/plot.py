@@ -1,17 +1,17 @@
 """A study, as a picture that reads on a light page and on a dark one."""
 
 import functools
-import importlib.util
 from pathlib import Path
 from typing import Any
 
 from warpsmith.base.errors import InputError
 from warpsmith.bench.records import OURS, TITLES, BenchReport, Lengths
 from warpsmith.bench.serving import tables as serving
+from warpsmith.report import pictures
+from warpsmith.report.pictures import require
 
-_INK = "#7b838c"  # about as far from white as from a dark page
 _STYLES = {
-    OURS: ("#e8590c", "o"),
+    OURS: (pictures.OURS, "o"),
     "cudnn": ("#2f9e44", "s"),
     "sdpa": ("#2f9e44", "P"),
     "flash": ("#339af0", "^"),
@@ -24,33 +24,13 @@ _SETTINGS = {
     "font.size": 10.5,
     "font.family": "sans-serif",
     "font.sans-serif": ["Helvetica", "Arial", "DejaVu Sans"],
-    "text.parse_math": False,
-    "text.color": _INK,
-    "axes.labelcolor": _INK,
-    "axes.edgecolor": _INK,
     "axes.titlesize": 11,
     "axes.titleweight": "bold",
     "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "xtick.color": _INK,
-    "ytick.color": _INK,
     "ytick.left": False,
     "figure.constrained_layout.wspace": 0.05,
     "figure.constrained_layout.hspace": 0.05,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "warpsmith",
 }
-
-
-def require(path: Path) -> None:
-    """Raise now whatever would stop the picture after a long run."""
-    if path.suffix.lower() not in (".svg", ".png"):
-        raise InputError(f"cannot draw {path}: its name has to end in .svg or .png")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot draw {path}: there is no folder {path.parent}")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise InputError("matplotlib is missing: pip install 'warpsmith[plot]'")
 
 
 def draw(report: BenchReport, path: Path) -> None:
@@ -62,14 +42,7 @@ def draw(report: BenchReport, path: Path) -> None:
         drawn = functools.partial(serving.figure, report.serving)
     else:
         raise InputError("these results have nothing to draw: run `warpsmith bench lengths`")
-    import matplotlib.style
-
-    with matplotlib.style.context(["default", _SETTINGS]):
-        metadata = {"Date": None, "Creator": None} if path.suffix.lower() == ".svg" else None
-        try:
-            drawn(report.device).savefig(path, dpi=160, transparent=True, metadata=metadata)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+    pictures.save(lambda: drawn(report.device), path, _SETTINGS)
 
 
 def figure(study: Lengths, device: str) -> Any:
@@ -119,4 +92,4 @@ def _panel(axes: Any, study: Lengths, workload: str, head_size: int) -> None:
     axes.set_xscale("log", base=2)
     axes.set_xticks(lengths, [f"{n // 1024}k" if n % 1024 == 0 else str(n) for n in lengths])
     axes.minorticks_off()
-    axes.grid(axis="y", color=_INK, alpha=0.25, linewidth=0.6)
+    axes.grid(axis="y", color=pictures.INK, alpha=0.25, linewidth=0.6)

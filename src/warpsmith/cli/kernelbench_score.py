@@ -50,7 +50,7 @@ def score(
         from warpsmith.kernelbench import score as scoring
 
         if plot:
-            from warpsmith.bench.plot import require
+            from warpsmith.report.pictures import require
 
             require(plot)
         ps, ks = _numbers(thresholds) or scoring.THRESHOLDS, flags.integers("--k", draws)

@@ -5,33 +5,16 @@ from typing import Any
 
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench.score import PEERS, ScoreReport, fast_p
+from warpsmith.report import pictures
 
-_INK = "#7b838c"
 _COLOURS = ("#339af0", "#2f9e44", "#9775fa", "#b08d00")
-_OVERALL = "#e8590c"
 _WIDEST = 10.0  # past this, a few outliers would squeeze the part near 1
-_INKED = ("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color")
-_SETTINGS = {
-    **dict.fromkeys(_INKED, _INK),
-    "text.parse_math": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "warpsmith",
-}
 
 
 def draw(report: ScoreReport, path: Path) -> None:
     if not report.scores[0].speed:
         raise InputError(f"cannot draw {path}: no correct solution is timed beside a peer")
-    import matplotlib.style
-
-    with matplotlib.style.context(["default", _SETTINGS]):
-        metadata = {"Date": None, "Creator": None} if path.suffix.lower() == ".svg" else None
-        try:
-            figure(report).savefig(path, dpi=160, transparent=True, metadata=metadata)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+    pictures.save(lambda: figure(report), path)
 
 
 def figure(report: ScoreReport) -> Any:
@@ -67,10 +50,10 @@ def _panel(axes: Any, report: ScoreReport, peer: str, right: float) -> None:
             [fast_p(speedups, it.problems, p) for p in edges],
             where="post",
             label=None if it.without_defective else f"{it.name} ({it.problems})",
-            color=_OVERALL if overall else _COLOURS[names.index(it.name) % len(_COLOURS)],
+            color=pictures.OURS if overall else _COLOURS[names.index(it.name) % len(_COLOURS)],
             linestyle="--" if it.without_defective else "-",
             linewidth=2.2 if overall and not it.without_defective else 1.3,
         )
-    axes.axvline(1, color=_INK, linewidth=0.8, linestyle=":")
+    axes.axvline(1, color=pictures.INK, linewidth=0.8, linestyle=":")
     axes.set(title=f"Against {PEERS[peer]}", xlabel="p", xlim=(0, right))
-    axes.grid(axis="y", color=_INK, alpha=0.25, linewidth=0.6)
+    axes.grid(axis="y", color=pictures.INK, alpha=0.25, linewidth=0.6)
