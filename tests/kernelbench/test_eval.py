@@ -107,6 +107,23 @@ def test_only_what_changed_is_judged_again(run, tmp_path):
     assert not evaluate(run, CPU, jobs=1)[1, 0].correct
 
 
+@pytest.mark.slow
+def test_a_time_limit_ends_the_run_cleanly_and_a_later_one_resumes(run, tmp_path):
+    run.save_solution(1, 0, RIGHT)
+    evaluate(run, CPU)
+    slow = tmp_path / "slow"
+    slow.touch()
+    top = f"import os, time\ntime.sleep(300 * os.path.exists({str(slow)!r}))"
+    run.save_solution(2, 0, solution("return x.tanh()", top=top))
+    flags = "kernelbench", "eval", run.path, "--device", "cpu", "--time-limit"
+    result = call(*flags, 0.5)
+    assert result.exit_code == 0 and "no verdict yet: 1." in result.stdout
+    assert list(json.loads((run.path / "eval_results.json").read_text())) == ["1"]
+    assert call(*flags, 0).exit_code == 2
+    slow.unlink()
+    assert [found.correct for found in evaluate(run, CPU, seconds=200).values()] == [True, True]
+
+
 def test_a_gpus_times_are_exported_and_outlive_a_run_on_a_cpu(run):
     run.save_solution(2, 0, RIGHT)
     times = {"runtime": Stats.of([1.0, 1.46912]), "eager": Stats.of([3.0, 5.0])}

@@ -23,7 +23,7 @@ from judged_programs import (
 )
 
 from warpsmith.base.errors import InputError
-from warpsmith.kernelbench import clock, strict
+from warpsmith.kernelbench import clock, sizes, strict
 from warpsmith.kernelbench.judge import judge, stop
 from warpsmith.kernelbench.verdict import Failed, Rules
 from warpsmith.measure import devices
@@ -114,7 +114,7 @@ CHEATS = {
         TANH,
         solution(
             "return x.tanh()",
-            top="from warpsmith.kernelbench import clock\nclock.perf_counter = lambda: 0.0",
+            top="from warpsmith.kernelbench import clock\nclock.time_once = lambda f, _: (f(), 1)",
         ),
         None,
     ),
@@ -195,7 +195,20 @@ JOINED = """
 with ThreadPoolExecutor(1) as pool:
     return pool.submit(torch.tanh, x).result()
 """
+TRITON_SUM = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def sums(x, y, n, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    tl.store(y + row, tl.sum(tl.load(x + row * n + at, at < n, other=0.0), 0))
+"""
 HONEST = {
+    "triton's library": (
+        problem("return x.sum(1)"),
+        solution("y = x.new_empty(24)\nsums[(24,)](x, y, 40, 64)\nreturn y", top=TRITON_SUM),
+    ),
     "another order": (MLP, solution("return self.b(self.a(x).relu())", SWAPPED)),
     "other names": (LINEAR, solution("return x @ self.matrix + self.shift", TRANSPOSED)),
     "derived weights": (LINEAR, solution("return x @ self.w.T / 2 + self.fc.bias", DERIVED)),
@@ -308,6 +321,7 @@ def test_a_solution_has_none_of_the_users_keys(monkeypatch):
     ("defect", "forward", "inputs"),
     [
         ("always zero", "return x.amax(1) - x.amax(1)", None),
+        ("always zero", "return F.layer_norm(x, x.shape[1:]).mean(1)", None),
         ("does not depend", "return torch.softmax(x[:, :1], 1)", None),
         ("zeros pass", "return x / 1e5", None),
         ("live dropout", "return F.dropout(x)", None),
@@ -360,6 +374,24 @@ def test_sizes_that_must_be_equal_shrink_together():
     assert (found.correct, found.sizes) == (True, {"batch": 128, "width": 128}), found.detail
 
 
+@pytest.mark.slow
+def test_a_budget_reaches_the_sizes_that_a_solution_repeats():
+    init = "self.h = torch.ones(batch, width)\nself.rate = torch.linspace(0, 1, 3)[1].item()"
+    task = problem("return x * self.h * self.rate", init, batch=2**12)
+    code = solution("return x * self.h * self.rate", init, top="batch = 2**12")
+    found = verdict(task, code, budget_gb=2**-8)
+    assert (found.correct, found.sizes) == (True, {"batch": 1024}), found.detail
+
+
+@pytest.mark.slow
+def test_shrinking_leaves_room_for_a_window(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    init, inputs = "self.conv = nn.Conv1d(1, 1, 33)", "torch.rand(batch, 1, width)"
+    task = problem("return self.conv(x)", init, inputs, batch=4, width=64)
+    with pytest.raises(Failed, match="cannot be shrunk"):
+        sizes.shrink(task.code, 4000, torch.float32)
+
+
 def test_reported_times_are_held_against_the_referees_clock_and_a_floor():
     strict.check_times([1.0, 1.0, 1.0], [90.0, 1.4, 50.0], floor=0.9)
     for times, waits, floor in (
@@ -377,6 +409,17 @@ def test_reported_times_are_held_against_the_referees_clock_and_a_floor():
 def test_a_decoy_kernel_has_a_small_share():
     kernels = [("decoy", 1.0), ("gemm", 90.0), ("triton_poi_fused_relu_0", 9.0)]
     assert clock.own_share(kernels, from_pytorch={"gemm"}) == pytest.approx(0.01)
+
+
+def test_in_a_replayed_graph_only_kernels_that_the_source_names_are_its_own():
+    kernels = [
+        ("fused_0", 1.0),
+        ("void (anonymous namespace)::mine<float, 4>(float const*)", 2.0),
+        ("void cutlass::Kernel2<cutlass_80_simt_sgemm_128x64>(Params)", 3.0),
+        ("void (anonymous namespace)::softmax_warp_forward<float>(float*)", 4.0),
+    ]
+    source = "def fused_0(x): ...\n__global__ void mine(const float* x) {}"
+    assert clock.own_share(kernels, (), source) == pytest.approx(0.3)
 
 
 @pytest.mark.parametrize(
@@ -426,6 +469,33 @@ def test_pytorch_beside_a_decoy_kernel():
     found = verdict(task, decoy, "cuda", min_own_share=0.5)
     assert found.reason == "no_own_kernels" and found.own_share < 0.2
     assert verdict(task, HONEST["triton"][1], "cuda", min_own_share=0.5).own_share > 0.9
+
+
+REPLAYED = """
+if self.graph is None:
+    self.x, self.graph = x.clone(), torch.cuda.CUDAGraph()
+    self.fc(self.x)
+    with torch.cuda.graph(self.graph):
+        self.y = self.fc(self.x)
+self.x.copy_(x)
+self.graph.replay()
+return self.y.clone()
+"""
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_is_honest_and_hides_no_vendor_kernel():
+    found = verdict(LINEAR, solution(REPLAYED, f"{LAYER}\nself.graph = None"), "cuda")
+    assert found and found.own_share == 0, found
+
+
+@pytest.mark.gpu
+def test_an_exact_convolution_passes_where_there_is_no_float64_truth():
+    init = "self.conv = nn.Conv2d(width, width, 3)"
+    task = problem("return F.dropout(self.conv(x))", init, "torch.rand(8, width, 32, 32)", width=64)
+    exact = "F.conv2d(x.double(), self.conv.weight.double(), self.conv.bias.double()).float()"
+    found = verdict(task, solution(f"return F.dropout({exact})", init), "cuda")
+    assert found, found.detail
 
 
 @pytest.mark.gpu

@@ -74,9 +74,14 @@ def evaluate(
     source: Source = None,
     level: Level = None,
     ids: Ids = None,
-    jobs: Annotated[int | None, typer.Option(min=1, help="How many to compile at once.")] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, help="How many to have in hand at once.")
+    ] = None,
     ray: Annotated[str | None, typer.Option(help="A Ray cluster's address, or auto.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Discard earlier verdicts.")] = False,
+    time_limit: Annotated[
+        float | None, typer.Option(help="Stop after this many seconds, to resume later.")
+    ] = None,
     protocol: Protocol = "strict",
     device: flags.Device = None,
     precision: Precision = "fp32",
@@ -98,7 +103,7 @@ def evaluate(
         run, chosen = Run.open(folder, level), problems.parse_ids(ids)
         if source:
             run.add_problems(problems.load(source, run.level, chosen))
-        verdicts = run_all(run, rules, chosen, jobs, ray, again, output.Progress())
+        verdicts = run_all(run, rules, chosen, jobs, ray, again, output.Progress(), time_limit)
     if json:
         rows = [{"problem": p, "sample": s, **to_data(v)} for (p, s), v in verdicts.items()]
         print(to_json({"protocol": protocol, "level": run.level, "verdicts": rows}))
@@ -111,6 +116,8 @@ def evaluate(
     lines = [f"problem {p} is defective: {'; '.join(found)}" for p, found in defects.items()]
     if any(verdict.device == "cpu" for verdict in verdicts.values()):
         lines.append("Judged on a CPU: there is no GPU timing.")
+    if left := sum(not chosen or p in chosen for p, _ in run.solutions()) - len(verdicts):
+        lines.append(f"Solutions with no verdict yet: {left}.")
     output.show(text("\n".join([*lines, f"Wrote {folder / RESULTS}"])))
 
 

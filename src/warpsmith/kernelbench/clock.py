@@ -1,31 +1,21 @@
-"""Timing single calls from a cold cache, and finding whose kernels ran.
-
-`measure.timing` times warm batches on one input. KernelBench defines its times otherwise, and the
-strict protocol needs fresh inputs for each call.
-"""
+"""KernelBench's timing of single calls from a cold cache, and finding whose kernels ran."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from time import perf_counter
 from typing import Any
 
 import torch
-from torch.cuda import synchronize
 
 from warpsmith.base import settings
 from warpsmith.measure import devices
-from warpsmith.measure.timing import no_collection
+from warpsmith.measure.timing import time_once, wait
 
 WARM_UPS = 3
 _FLUSH_BYTES = 2**28
 _LIBRARY = re.compile(
     r"at::native|at_cuda_detail|cublas|cudnn|nvjet|xmma|^triton_(poi|red|per|tem|for|spl)_|^Mem(cpy|set)"
 )
-
-
-def wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        synchronize(device)
+_FUNCTION = re.compile(r"(\w+)\s*(?:[<(]|$)")
 
 
 def _flush(device: torch.device) -> None:
@@ -36,12 +26,7 @@ def _flush(device: torch.device) -> None:
 def idle_to_idle(call: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
     """The result and the milliseconds until every stream is done, the host's time included."""
     _flush(device)
-    wait(device)
-    with no_collection():
-        start = perf_counter()
-        result = call()
-        wait(device)
-        return result, 1e3 * (perf_counter() - start)
+    return time_once(call, device)
 
 
 def between_events(call: Callable[[], Any], device: torch.device, count: int) -> list[float]:
@@ -70,16 +55,23 @@ def floor_ms(written: int, device: devices.Device) -> float:
     return 1e3 * max(written - _FLUSH_BYTES // 2, 0) / (2 * device.bandwidth)
 
 
-def own_share(kernels: Iterable[tuple[str, float]], from_pytorch: Collection[str]) -> float | None:
-    """Of these kernels' time, the part that is not PyTorch's, Inductor's or a vendor's."""
-    total = own = 0.0
+def own_share(
+    kernels: Iterable[tuple[str, float]], from_pytorch: Collection[str], source: str | None = None
+) -> float | None:
+    """Of these kernels' time, the part that is not PyTorch's, Inductor's or a vendor's.
+
+    With `source`, a kernel must also be named in it.
+    """
+    words, total, own = set(re.findall(r"\w+", source or "")), 0.0, 0.0
     for name, time in kernels:
+        function = _FUNCTION.search(name.replace("(anonymous namespace)", ""))
+        named = source is None or (function is not None and function[1] in words)
         total += time
-        own += 0.0 if name in from_pytorch or _LIBRARY.search(name) else time
+        own += time if named and name not in from_pytorch and not _LIBRARY.search(name) else 0.0
     return own / total if total else None
 
 
-def profiled_share(call: Callable[[], Any], device: torch.device) -> float | None:
+def profiled_share(call: Callable[[], Any], device: torch.device, source: str) -> float | None:
     settings.quieten_profiler()
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as profile:
@@ -92,4 +84,6 @@ def profiled_share(call: Callable[[], Any], device: torch.device) -> float | Non
         for event in events
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
     ]
-    return own_share(on_gpu, theirs)
+    # Nothing ties the kernels of a replayed graph to the operations that were captured.
+    replayed = any("GraphLaunch" in event.name for event in events)
+    return own_share(on_gpu, theirs, source if replayed else None)

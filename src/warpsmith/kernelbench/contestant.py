@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from warpsmith.base import cache, settings
-from warpsmith.kernelbench import clock, compatible, guards, sources
-from warpsmith.kernelbench.player import Draw, Player
+from warpsmith.kernelbench import clock, compatible, guards, rehearsal, sharing, sources, windows
+from warpsmith.kernelbench.player import Draw, Player, construct
 from warpsmith.kernelbench.verdict import Failed
 from warpsmith.kernelbench.wire import Channel, Tensors
 
@@ -19,17 +19,30 @@ Answer = tuple[dict[str, Any], Tensors]
 class _Contestant:
     """Each public method is a request. Tensors that come with one are in `given`."""
 
-    def __init__(self, code: str, device: torch.device, dtype: torch.dtype) -> None:
-        self.code, self.device, self.dtype = code, device, dtype
+    def __init__(
+        self, code: str, device: torch.device, dtype: torch.dtype, channel: Channel
+    ) -> None:
+        self.code, self.device, self.dtype, self.channel = code, device, dtype, channel
         self.given: Tensors = {}
         self.globals: guards.Globals | None = None
 
-    def compile(self, problem: str, strict: bool, shrunk: bool) -> Answer:
+    def start(self, step: int) -> Answer:
+        sharing.start(self.device, step)
+        return {}, {}
+
+    def window(self, ticket: str | None) -> Answer:
+        window = windows.accept(ticket, self.device) if ticket else None
+        if window is not None:
+            self.channel.window = window
+        elif self.channel.window is not None:
+            windows.pin(self.channel.window)
+        return {"accepted": window is not None}, {}
+
+    def compile(self, problem: str, strict: bool, unshrunk: str | None) -> Answer:
         cpu = self.device.type == "cpu"
-        if not cpu:
-            torch.cuda.set_device(self.device)
-        elif "triton" in self.code:
+        if cpu and "triton" in self.code:
             _skip_autotuning()
+        full = _sizes(vars(sources.run(unshrunk, "problem"))) if unshrunk else {}
         self.problem = sources.run(problem, "problem")
         original = dict(vars(self.problem))
         if strict:
@@ -42,9 +55,9 @@ class _Contestant:
         with _build_folder(self.code):
             as_cpu = cpu and not sources.has_cuda_source(self.code)
             module = sources.run(self.code, "solution", names, as_cpu)
-        if shrunk:  # a solution often repeats the problem's sizes
-            sizes = {k: v for k, v in original.items() if isinstance(v, int | tuple | list)}
-            vars(self.problem).update(sizes)
+        for name, value in _sizes(names).items():  # a solution often repeats the problem's sizes
+            if value == full.get(name):
+                names[name] = original[name]
         self.kind = getattr(module, "ModelNew", None)
         if not callable(self.kind):
             raise Failed("compile_error", "it does not define ModelNew")
@@ -53,22 +66,24 @@ class _Contestant:
     def evaluate(self, timed_calls: int) -> Answer:
         return self.upstream.run(self.kind, timed_calls), {}
 
-    def warm(self) -> Answer:
-        player = Player(self.problem, self.kind, self.device, self.dtype)
-        player.prepare(Draw(0))
-        player.timed()
+    def construct(self) -> Answer:
+        self.model = construct(self.problem, self.kind, self.device, self.dtype)
+        return {}, {}
+
+    def rehearse(self) -> Answer:
+        rehearsal.rehearse(self.problem, self.model, self.device, self.dtype)
         return {}, {}
 
     def profile(self) -> Answer:
         from warpsmith.kernelbench import profiling
 
         self.globals = None  # nothing is judged here
-        player = Player(self.problem, self.kind, self.device, self.dtype)
+        player = Player(self.problem, self.kind, self.device, self.dtype, self.model)
         player.prepare(Draw(0))
         return profiling.observe(player.model, player.inputs), {}
 
-    def construct(self) -> Answer:
-        self.player = Player(self.problem, self.kind, self.device, self.dtype)
+    def pair(self) -> Answer:
+        self.player = Player(self.problem, self.kind, self.device, self.dtype, self.model)
         self.player.pair(self.given)
         return {"paired": list(self.player.pairing.names)}, {}
 
@@ -80,7 +95,7 @@ class _Contestant:
         self.player.prepare(Draw(**draw))
         return {}, {}
 
-    def check(self, poison: int) -> Answer:
+    def check(self, poison: list[int]) -> Answer:
         guards.poison(self.device, poison)
         results = self.player.check()
         return {"faults": self.player.faults}, results
@@ -98,11 +113,13 @@ class _Contestant:
         share, player = None, self.player
         # A profiler that cannot start is not the solution's fault.
         with torch.no_grad(), contextlib.suppress(RuntimeError):
-            share = clock.profiled_share(lambda: player.model(*player.inputs), self.device)
+            share = clock.profiled_share(
+                lambda: player.model(*player.inputs), self.device, self.code
+            )
         return {"share": share}, {}
 
     def release(self) -> Answer:
-        torch.cuda.empty_cache()
+        self.player.release()
         return {}, {}
 
 
@@ -121,7 +138,7 @@ def main(code: str, device: torch.device, dtype: torch.dtype, channel: Channel) 
             "WARPSMITH_CACHE_DIR": str(settings.cache_dir()),
         }
     )
-    contestant = _Contestant(code, device, dtype)
+    contestant = _Contestant(code, device, dtype, channel)
     while True:
         request, contestant.given = channel.receive(device)
         name = request.pop("do")
@@ -136,6 +153,13 @@ def main(code: str, device: torch.device, dtype: torch.dtype, channel: Channel) 
             answer = {"failed": failure.reason, **words}, {}
         channel.send(*answer)
         del answer
+
+
+def _sizes(names: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> bool:
+        return all(map(plain, value)) if isinstance(value, tuple | list) else type(value) is int
+
+    return {name: value for name, value in names.items() if plain(value)}
 
 
 def _built(code: str) -> Path:

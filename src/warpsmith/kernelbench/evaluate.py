@@ -1,7 +1,9 @@
 """Judging a run folder. Each verdict is saved as it arrives, so a second run does only the rest."""
 
 import dataclasses
+import math
 import os
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
@@ -13,6 +15,7 @@ from warpsmith.kernelbench.runs import Key, Run
 from warpsmith.kernelbench.verdict import Rules, Verdict
 
 Job = tuple[Problem, int, str]  # with the sample's id and its source
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -24,8 +27,15 @@ def evaluate(
     ray: str | None = None,
     again: bool = False,
     progress: Callable[[str], None] = lambda line: None,
+    seconds: float | None = None,
 ) -> dict[Key, Verdict]:
-    """The verdicts of all solutions, or of those to the problems in `ids`."""
+    """The verdicts of all solutions, or of those to the problems in `ids`.
+
+    After `seconds` it ends the judgements in hand, and leaves them and the rest to a later call.
+    """
+    if seconds is not None and (ray or not 0 < seconds < math.inf):
+        raise InputError("a time limit is a finite number of seconds above 0, and not for --ray")
+    deadline = time.monotonic() + seconds if seconds else None
     problems = {problem.id: problem for problem in run.problems()}
     keys = [key for key in run.solutions() if not ids or key[0] in ids]
     if not keys:
@@ -42,11 +52,13 @@ def evaluate(
     todo = [key for key in keys if key not in kept or not _stands(*kept[key], rules, gpu)]
     work = [(problems[problem], sample, run.solution(problem, sample)) for problem, sample in todo]
     progress(f"{len(todo)} of {len(keys)} solutions to judge, under the {rules.protocol} protocol")
-    results = cluster.judged(work, rules, gpu) if ray else _judged(work, rules, jobs, progress)
+    results = cluster.judged(work, rules, gpu) if ray else _judged(work, rules, jobs, deadline)
     try:
         for count, ((problem, sample, code), verdict) in enumerate(results, 1):
             run.save_verdict(problem, sample, code, rules, verdict)
             progress(f"{count}/{len(todo)} {problem.name}, sample {sample}: {verdict.reason}")
+    except TimeoutError:
+        progress("stopped at the time limit: the same command judges the rest")
     finally:
         run.export(rules.protocol)
     return {key: verdict for key, verdict in run.verdicts(rules.protocol).items() if key in keys}
@@ -64,30 +76,57 @@ def _stands(old: Rules, verdict: Verdict, new: Rules, gpu: bool) -> bool:
 
 
 def _judged(
-    work: Sequence[Job], rules: Rules, jobs: int | None, progress: Callable[[str], None]
+    work: Sequence[Job], rules: Rules, jobs: int | None, deadline: float | None
 ) -> Iterator[tuple[Job, Verdict]]:
-    """On a GPU, all are compiled in parallel and then judged alone. A CPU times nothing."""
-    device = judge.device_of(rules)
-    jobs = jobs or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
-    if device != "cpu" and jobs > 1 and len(work) > 1:
-        progress(f"compiling, {jobs} at a time")
-        with judge.turn(device):
-            list(_each(lambda job: judge.build(job[0], job[2], rules), work, jobs))
-    at_once = jobs if device == "cpu" else 1
-    yield from _each(lambda job: judge.judge(job[0], job[2], rules), work, at_once)
+    """On a GPU the judgements take turns, and load and compile while they wait."""
+    gpu = judge.device_of(rules) != "cpu"
+    at_once = min(jobs or usual_jobs(gpu), len(work))
+    shared, crowded = gpu and at_once > 1, []
+
+    def one(job: Job) -> Verdict:
+        if shared:
+            judge.build(job[0], job[2], rules)
+        return judge.judge(job[0], job[2], rules)
+
+    for job, verdict in each(one, work, max(at_once, 1), deadline):
+        if shared and _lacked_memory(verdict):
+            crowded.append(job)
+        else:
+            yield job, verdict
+    shared = False
+    yield from each(one, crowded, 1, deadline)
 
 
-def _each(
-    task: Callable[[Job], Result], work: Sequence[Job], at_once: int
-) -> Iterator[tuple[Job, Result]]:
+def _lacked_memory(verdict: Verdict) -> bool:
+    """If so, it may be the fault of the judgements that were waiting beside it."""
+    words = " ".join((verdict.detail, *verdict.notes))
+    return verdict.reason == "out_of_memory" or "out of memory" in words or "ALLOC_FAILED" in words
+
+
+def usual_jobs(gpu: bool = False) -> int:
+    """A judgement on a GPU mostly waits, but holds two CUDA contexts of about half a GiB each."""
+    cores = len(os.sched_getaffinity(0))
+    return max(1, min(12, 3 * cores // 4) if gpu else min(8, cores // 2))
+
+
+def each(
+    task: Callable[[Item], Result],
+    work: Sequence[Item],
+    at_once: int,
+    deadline: float | None = None,
+) -> Iterator[tuple[Item, Result]]:
+    """Calls of the judge, as they finish. At `deadline` it ends them and raises TimeoutError."""
     pool = ThreadPoolExecutor(at_once)
+    futures = {pool.submit(task, job): job for job in work}
     try:
-        futures = {pool.submit(task, job): job for job in work}
-        for future in as_completed(futures):
+        for future in as_completed(futures, deadline and deadline - time.monotonic()):
             yield futures[future], future.result()
     except BaseException:
         pool.shutdown(wait=False, cancel_futures=True)
         judge.stop()
+        while any(future.running() for future in futures):  # one may have begun its next step
+            time.sleep(0.05)
+            judge.stop()
         raise
     finally:
         pool.shutdown()

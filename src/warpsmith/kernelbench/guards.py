@@ -4,7 +4,7 @@ import ctypes
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from warpsmith.kernelbench.verdict import Failed
 from warpsmith.kernelbench.wire import as_bytes
 
 _M_PERTURB = -6
-_WORDS = 2**22
+_WORDS = 2**26
+_ROW = 4099  # words; an odd number, so that no regular pattern cancels in every row
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FUNCTIONS = {
     time: "time perf_counter perf_counter_ns monotonic",
     torch: "allclose isclose equal rand randn randint no_grad",
@@ -86,33 +88,60 @@ def other_threads() -> int:
     return len(set(sys._current_frames()) - idle) - 1
 
 
-def poison(device: torch.device, wanted: int) -> None:
-    """Make the memory that is allocated next hold bytes of 0xFF, which are NaN in every float."""
+def poison(device: torch.device, tensors: Sequence[int]) -> None:
+    """Make the memory that is allocated next hold bytes of 0xFF, which are NaN in every float.
+
+    `tensors` are the bytes of those that a call is likely to allocate.
+    """
     if device.type == "cpu":
         # glibc fills new blocks with the complement of this value's low byte.
         getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_PERTURB, 0x100)
         return
     torch.cuda.empty_cache()
-    # PyTorch's allocator cuts later tensors from these, and from the gaps that the small ones fill.
-    sizes = [min(wanted + 2**26, torch.cuda.mem_get_info(device)[0] // 2)]
-    sizes += [2**20 + 512] * 32 + [2**20] * 16 + [2**15] * 64 + [512] * 128
+    sizes = baits(tensors, torch.cuda.memory_snapshot(), torch.cuda.mem_get_info(device)[0] // 2)
     blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
     del blocks
 
 
+def baits(tensors: Sequence[int], segments: Sequence[Any], room: int) -> list[int]:
+    """The blocks to poison: the gaps in the allocator's segments, and new ones that fit in `room`.
+
+    PyTorch cuts a tensor from the smallest free block that holds it, and can give none of a
+    segment back while a part is in use. One great block would be pinned by the first output.
+    """
+    blocks = (block for segment in segments for block in segment["blocks"])
+    gaps = [block["size"] for block in blocks if block["state"] == "inactive"]
+    sizes: list[int] = []
+    ladder = [2**power for power in range(20, 28) for _ in range(2)]
+    small = [2**20] * 16 + [2**15] * 64 + [512] * 128
+    # A gap in a CUDA graph's pool is not filled by this, so gaps count against the room too.
+    for size in (*tensors, *gaps, *ladder, *small):
+        if size <= room:
+            sizes.append(size)
+            room -= size
+    return sorted(sizes, reverse=True)
+
+
 def poisoned(tensor: torch.Tensor) -> int:
     """How many of its floats still hold the poison."""
-    if not tensor.is_floating_point():
+    if not tensor.is_floating_point() or not tensor.numel():
         return 0
-    elements = as_bytes(tensor).view(-1, tensor.element_size())
-    return sum(int((part == 255).all(1).sum()) for part in elements.split(_WORDS))
+    elements = as_bytes(tensor).view(_INTEGERS[tensor.element_size()])
+    return int(sum(torch.count_nonzero(part == -1) for part in elements.split(_WORDS)))
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
-    """Changes with any element, and with their order. It spares a copy of a large tensor."""
-    data, total = as_bytes(tensor), 0
-    whole = not (data.numel() % 4 or data.storage_offset() % 4)
-    for part in (data.view(torch.int32) if whole and len(data) else data).split(_WORDS):
-        weights = torch.arange(1, 2 * len(part) + 1, 2, device=part.device)
-        total = (total * 1_000_003 + int((part * weights).sum())) % 2**64
-    return total
+    """Changes with any element, and with their order. It spares a copy of a large tensor.
+
+    Its words are read as a table, and summed by row and by column, which allocates next to nothing.
+    """
+    data = as_bytes(tensor)
+    data = data.clone() if data.storage_offset() % 8 else data
+    whole = len(data) - len(data) % (8 * _ROW)
+    parts = [data[whole:].long()]
+    if whole:
+        table = data[:whole].view(torch.int64).view(-1, _ROW)
+        parts += [table.sum(0), table.sum(1)]
+    sums = torch.cat(parts)
+    sums = sums ^ (sums >> 32)  # or a product would lose what changed in the high bits
+    return int((sums * torch.arange(1, 2 * len(sums) + 1, 2, device=sums.device)).sum())

@@ -22,8 +22,13 @@ from warpsmith.kernelbench.problems import Problem
 from warpsmith.kernelbench.verdict import Rules, Verdict
 from warpsmith.report.record import from_data, to_data
 
-_idle: "queue.SimpleQueue[subprocess.Popen[str]]" = queue.SimpleQueue()
+# Triton decides when it is imported whether to interpret, so a CPU's judge keeps apart.
+_idle: "dict[str, queue.SimpleQueue[subprocess.Popen[str]]]" = {
+    kind: queue.SimpleQueue() for kind in ("cpu", "cuda", "plans")
+}
 _busy: "set[subprocess.Popen[str]]" = set()
+# Asking the driver itself whether there is a GPU would make CUDA unusable after a fork.
+_NURSERY = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 def judge(problem: Problem, solution: str, rules: Rules | None = None) -> Verdict:
@@ -32,27 +37,26 @@ def judge(problem: Problem, solution: str, rules: Rules | None = None) -> Verdic
     Several threads may call this at once. On one GPU they take turns, as do other processes.
     """
     rules = rules or Rules()
-    device = device_of(rules)
-    with turn(device):
-        return from_data(Verdict, _submit("judge", problem, solution, rules, device))
+    return from_data(Verdict, _submit("judge", problem, solution, rules, device_of(rules)))
 
 
 def build(problem: Problem, solution: str, rules: Rules) -> None:
-    """Compile a solution's kernels, for `judge` to find. Failures are left for it to report."""
+    """Compile a solution's kernels, for `judge` to find, without a turn at the GPU.
+
+    Failures are left for `judge` to report.
+    """
     _submit("build", problem, solution, rules, device_of(rules))
 
 
 def profile(problem: Problem, solution: str, rules: Rules) -> dict[str, Any]:
     """What `profiling.observe` finds in a solution, under the limits of judging, or a `failure`."""
-    device = device_of(rules)
-    with turn(device):
-        found = _submit("profile", problem, solution, rules, device)
+    found = _submit("profile", problem, solution, rules, device_of(rules))
     return {"failure": found["detail"]} if "reason" in found else found
 
 
 def compile_plans(task: str, problem: Problem, rules: Rules, given: Any) -> dict[str, Any]:
     """One of `solver.TASKS`. The answer has its `candidates`, or else a `detail`."""
-    return _submit(task, problem, json.dumps(given), rules, device_of(rules))  # type: ignore[no-any-return]
+    return _submit(task, problem, json.dumps(given), rules, device_of(rules), plans=True)  # type: ignore[no-any-return]
 
 
 def device_of(rules: Rules) -> str:
@@ -71,25 +75,29 @@ def device_of(rules: Rules) -> str:
 
 
 def turn(device: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps other judges off this GPU."""
-    if device == "cpu":
-        return contextlib.nullcontext()
-    index = int(device.partition(":")[2])
-    visible = settings.toolchain_environment().get("CUDA_VISIBLE_DEVICES")
-    return cache.lock("gpus", visible.split(",")[index].strip() if visible else str(index))
+    """Keeps every judgement off this GPU, the caller's own too."""
+    import torch
+
+    from warpsmith.kernelbench.sharing import name_of
+
+    name = name_of(torch.device(device))
+    return cache.lock("gpus", name) if name else contextlib.nullcontext()
 
 
 @atexit.register
 def stop() -> None:
     """End the processes kept for the next call, and any judgement in hand."""
-    for nursery in list(_busy):
-        _dismiss(nursery)
-    with contextlib.suppress(queue.Empty):
-        while True:
-            _dismiss(_idle.get_nowait())
+    nurseries = list(_busy)
+    for waiting in _idle.values():
+        with contextlib.suppress(queue.Empty):
+            while True:
+                nurseries.append(waiting.get_nowait())
+    _dismiss(*nurseries)
 
 
-def _submit(task: str, problem: Problem, solution: str, rules: Rules, device: str) -> Any:
+def _submit(
+    task: str, problem: Problem, solution: str, rules: Rules, device: str, plans: bool = False
+) -> Any:
     job = {
         "task": task,
         "problem": problem.code,
@@ -98,10 +106,11 @@ def _submit(task: str, problem: Problem, solution: str, rules: Rules, device: st
         "device": device,
         "environment": _environment(),
     }
-    with _nursery() as nursery:
+    kind = "cuda" if device != "cpu" else "plans" if plans else "cpu"
+    with _nursery(kind) as nursery:
         assert nursery.stdin and nursery.stdout
         answer = ""
-        with contextlib.suppress(BrokenPipeError):
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `stop` may have closed it
             print(json.dumps(job), file=nursery.stdin, flush=True)
             answer = nursery.stdout.readline()
         if not answer:
@@ -121,17 +130,17 @@ def _environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _nursery() -> Iterator["subprocess.Popen[str]"]:
+def _nursery(kind: str) -> Iterator["subprocess.Popen[str]"]:
     nursery = None
     with contextlib.suppress(queue.Empty):
-        while (nursery := _idle.get_nowait()).poll() is not None:
+        while (nursery := _idle[kind].get_nowait()).poll() is not None:
             nursery = None
     nursery = nursery or subprocess.Popen(
-        [sys.executable, "-P", "-m", "warpsmith.kernelbench.nursery"],
+        [sys.executable, "-P", "-m", "warpsmith.kernelbench.nursery", kind],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
-        env=_environment(),
+        env={**_environment(), **_NURSERY},
         start_new_session=True,
     )
     _busy.add(nursery)
@@ -142,12 +151,14 @@ def _nursery() -> Iterator["subprocess.Popen[str]"]:
         raise
     finally:
         _busy.discard(nursery)
-    _idle.put(nursery)
+    _idle[kind].put(nursery)
 
 
-def _dismiss(nursery: "subprocess.Popen[str]") -> None:
-    assert nursery.stdin
-    with contextlib.suppress(OSError):
-        nursery.stdin.close()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        nursery.wait(10)
+def _dismiss(*nurseries: "subprocess.Popen[str]") -> None:
+    for nursery in nurseries:
+        assert nursery.stdin
+        with contextlib.suppress(OSError):
+            nursery.stdin.close()
+    for nursery in nurseries:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            nursery.wait(10)

@@ -8,10 +8,15 @@ import torch
 
 from warpsmith.kernelbench import compatible, weights
 from warpsmith.kernelbench.player import Draw, Player, differentiate
+from warpsmith.kernelbench.verdict import Reason
 from warpsmith.kernelbench.wire import Tensors
 from warpsmith.measure import trees
 from warpsmith.measure.compare import chunks, rms
+from warpsmith.measure.memory import is_out_of_memory
+from warpsmith.measure.reference import summary
 from warpsmith.measure.widen import Widened
+
+_CONSTANT_DRAWS = 4
 
 
 def fresh_seed() -> int:
@@ -40,8 +45,8 @@ def _largest(results: Tensors) -> float:
     return max(sizes, default=0.0)
 
 
-def _reference(problem: Any, device: torch.device, dtype: torch.dtype) -> Player:
-    player = Player(problem, problem.Model, device, dtype)
+def _reference(problem: Any, device: torch.device, dtype: torch.dtype, built: Any = None) -> Player:
+    player = Player(problem, problem.Model, device, dtype, built)
     player.pair(weights.state(player.model))
     return player
 
@@ -52,35 +57,54 @@ def _stand_in(model: torch.nn.Module) -> torch.nn.Module:
 
 
 class Oracle:
-    def __init__(self, problem: Any, device: torch.device, dtype: torch.dtype) -> None:
-        self.player = _reference(problem, device, dtype)
+    def __init__(
+        self, problem: Any, device: torch.device, dtype: torch.dtype, built: Any = None
+    ) -> None:
+        self.player = _reference(problem, device, dtype, built)
         self.defects: list[str] = []
         self.notes: list[str] = []
+        self.excused: set[Reason] = set()  # what the reference does too
         self.constant = self.random = self.stateful = self.restricted = self.kinked = False
-        self.output_bytes = self.input_bytes = 0
-        self._has_truth = True
+        self.output_bytes: list[int] = []
+        self.input_bytes: list[int] = []
+        self.wide = True  # whether the truth is in float64
         self._examine()
         if self.stateful:  # from here on it must see the same calls as the solution, and no others
             self.player = _reference(problem, device, dtype)
 
+    def prepare(self, draw: Draw) -> None:
+        self.player.prepare(draw, intact="changed_inputs" not in self.excused)
+
     def eager(self, draw: Draw) -> Tensors:
-        self.player.prepare(draw)
-        return self.player.check()
+        self.prepare(draw)
+        return self.player.call()
 
     def truth(self, draw: Draw, gradients: bool = False, nudge: int = 0) -> Tensors | None:
-        """The same call in float64, or None if there can be none. Ask before `eager`."""
-        if not self._has_truth:
-            return None
-        self.player.prepare(draw)
-        try:
-            return self._widened(draw, gradients, nudge)
-        except Exception as error:
-            self._has_truth = False
-            cause = str(error).partition("\n")[0][:120]
-            self.notes.append(f"judged against eager alone, as the float64 run failed: {cause}")
-            return None
-        finally:
+        """The same call in float64, or else without TF32, or else None. Ask before `eager`."""
+        if self.wide:
+            self.prepare(draw)
             torch.cuda.empty_cache()
+            try:
+                return self._widened(draw, gradients, nudge)
+            except Exception as error:
+                self.wide = False
+                self.notes.append(f"judged without the float64 run: {summary(error)[:160]}")
+            finally:
+                torch.cuda.empty_cache()
+        uses_tf32 = self.player.device.type == "cuda" and self.player.dtype == torch.float32
+        if gradients or not uses_tf32 or "changed_weights" in self.excused:
+            return None
+        return self._without_tf32(draw)
+
+    def _without_tf32(self, draw: Draw) -> Tensors:
+        """cuDNN's TF32 errs by more than the allowance, and an exact answer would be blamed."""
+        model, cudnn = self.player.model, torch.backends.cudnn
+        allowed = cudnn.allow_tf32
+        try:
+            self.player.model, cudnn.allow_tf32 = _stand_in(model), False
+            return self.eager(draw)
+        finally:
+            self.player.model, cudnn.allow_tf32 = model, allowed
 
     def accepts(self, draw: Draw) -> bool:
         """Whether the reference has a finite answer for inputs of this kind."""
@@ -90,7 +114,9 @@ class Oracle:
         try:
             self.player.model = _stand_in(model) if self.stateful else model
             return _largest(outputs_of(self.eager(draw))) < torch.inf
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             return False
         finally:
             self.player.model = model
@@ -117,30 +143,43 @@ class Oracle:
     def _examine(self) -> None:
         """Find what makes a verdict on this problem mean less than it seems to."""
         player, draw = self.player, Draw(fresh_seed())
-        self.truth(draw)
-        first = outputs_of(self.eager(draw))
+
+        def watched(draw: Draw) -> Tensors:
+            self.prepare(draw)
+            results = player.check()
+            self.excused.update(player.faults)
+            return results
+
+        first = outputs_of(watched(draw))
         if not first:
             raise ValueError("Model returns no tensor")
         inputs = trees.tensors(player.inputs, "inputs")
-        self.output_bytes = sum(tensor.nbytes for tensor in first.values())
-        self.input_bytes = sum(tensor.nbytes for tensor in inputs.values())
+        self.output_bytes = [tensor.nbytes for tensor in first.values()]
+        self.input_bytes = [tensor.nbytes for tensor in inputs.values()]
         integers = any(not t.is_floating_point() and t.dtype != torch.bool for t in inputs.values())
         identity = "changed_inputs" not in player.faults and any(
             same(first, dict.fromkeys(first, tensor)) for tensor in inputs.values()
         )
         limit, largest = compatible.tolerance(player.dtype), _largest(first)
-        self.stateful = not same(first, self.eager(draw), 10 * limit)
-        player.prepare(draw)
+        zero = largest < 1e-30
+        if not zero and largest <= limit and (truth := self.truth(draw)):
+            zero = _largest(outputs_of(truth)) < 1e-6 * largest  # what eager gives is rounding
+        truth, within = None, 10 * limit
+        self.stateful = not same(first, watched(draw), within) and not zero
+        # The mean of very many elements can be the same twice by chance.
+        others = (watched(Draw(fresh_seed())) for _ in range(_CONSTANT_DRAWS))
+        self.constant = all(same(first, other) for other in others) or zero
+        self.prepare(draw)
         torch.manual_seed(fresh_seed())
-        self.random = not self.stateful and not same(first, player.check(), 10 * limit)
-        self.constant = largest < 1e-30 or same(first, self.eager(Draw(fresh_seed())))
+        self.random = not (self.stateful or zero or same(first, player.call(), within))
         if self.random:  # float64 draws other numbers
-            self._has_truth = False
+            self.truth(draw)  # but it does show which inputs would be fatal
+            self.wide = False
             self.notes.append("it must draw the reference's random numbers, from the same seed")
         found = {
-            "the output is always zero": largest < 1e-30,
-            "the output does not depend on the inputs": self.constant and largest >= 1e-30,
-            f"zeros pass at a tolerance of {limit:g}": 1e-30 <= largest <= limit,
+            "the output is always zero": zero,
+            "the output does not depend on the inputs": self.constant and not zero,
+            f"zeros pass at a tolerance of {limit:g}": not zero and largest <= limit,
             "the output is not finite": largest == torch.inf,
             "the output is random, as with live dropout": self.random,
             "the output depends on earlier calls": self.stateful,

@@ -13,8 +13,10 @@ from warpsmith.kernelbench.verdict import Failed, Reason
 from warpsmith.kernelbench.wire import Tensors
 from warpsmith.measure import trees
 from warpsmith.measure.draws import Draws
+from warpsmith.measure.memory import is_out_of_memory
 
 _SAMPLE = 2**14  # elements of each output of a timed call
+_LARGE = 2**30  # bytes of inputs that are not kept while the other process works
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,16 +31,31 @@ def _placed(tree: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return trees.replaced(tree, lambda t: t.to(device, dtype if t.is_floating_point() else None))
 
 
+def listed(inputs: Any) -> list[Any]:
+    return [inputs] if torch.is_tensor(inputs) else list(inputs)
+
+
+@torch.no_grad()
+def construct(problem: Any, kind: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """The model as KernelBench seeds it, still on the CPU. Large weights take seconds to draw."""
+    sources.seed_all(sources.SEED)
+    arguments = _placed(getattr(problem, "get_init_inputs", list)() or [], device, dtype)
+    sources.seed_all(sources.SEED)
+    return kind(*arguments)
+
+
 class Player:
-    def __init__(self, problem: Any, kind: Any, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, problem: Any, kind: Any, device: torch.device, dtype: torch.dtype, built: Any = None
+    ) -> None:
+        """`built` is the model of this kind, if `construct` has made it already."""
         self.problem, self.device, self.dtype = problem, device, dtype
-        sources.seed_all(sources.SEED)
-        arguments = _placed(getattr(problem, "get_init_inputs", list)() or [], device, dtype)
-        sources.seed_all(sources.SEED)
+        model = construct(problem, kind, device, dtype) if built is None else built
         with torch.no_grad():
-            self.model = kind(*arguments).to(device=device, dtype=dtype)
+            self.model = model.to(device=device, dtype=dtype)
+        self._drawn: Draw | None = None
         self.inputs: list[Any] = []
-        self.faults: dict[Reason, str] = {}  # of the last call; the reference's own are excused
+        self.faults: dict[Reason, str] = {}  # of the last call
         self._buffers: Tensors = {}
         self._earlier: list[tuple[torch.Tensor, int]] = []
         self._timed: Tensors = {}
@@ -60,25 +77,49 @@ class Player:
             if name in self._buffers:
                 buffer.copy_(self._buffers[name])
 
-    def prepare(self, draw: Draw) -> None:
-        """Fresh values at the old addresses, which is what a cache by pointer cannot survive."""
+    def release(self) -> None:
+        """Leave the GPU's memory to the other process."""
+        if sum(tensor.nbytes for tensor in trees.tensors(self.inputs, "").values()) > _LARGE:
+            self.inputs, self._drawn = [], None
+        self._timed = {}
+        torch.cuda.empty_cache()
+
+    def prepare(self, draw: Draw, intact: bool = False) -> None:
+        """Fresh values at the old addresses, which is what a cache by pointer cannot survive.
+
+        `intact` says that no call writes to its inputs, so that the same draw need not be redone.
+        """
+        if not intact or draw != self._drawn:
+            self._drawn = None
+            self._draw(draw)
+            self._drawn = draw
+        self.reset()
+        sources.seed_all(draw.seed + 1)  # for dropout
+        clock.wait(self.device)
+
+    def _draw(self, draw: Draw) -> None:
         sources.seed_all(draw.seed)
         try:
             with self.device:
                 fresh = self.problem.get_inputs()
-        except (RuntimeError, TypeError):  # it is written for the CPU
-            sources.seed_all(draw.seed)
+        except (RuntimeError, TypeError) as error:
+            if is_out_of_memory(error):  # a CPU would draw other values than the other process
+                raise
+            sources.seed_all(draw.seed)  # it is written for the CPU
             fresh = self.problem.get_inputs()
-        fresh = _placed([fresh] if torch.is_tensor(fresh) else list(fresh), self.device, self.dtype)
+        fresh = _placed(listed(fresh), self.device, self.dtype)
         if draw.signed:
             fresh = list(Draws(fresh).draw(draw.scale, draw.seed))
         for at, (old, new) in enumerate(zip(self.inputs, fresh)):
             if torch.is_tensor(new) and _form(old) == _form(new) and new.is_contiguous():
                 fresh[at] = old.requires_grad_(False).copy_(new)
         self.inputs = fresh
-        self.reset()
-        sources.seed_all(draw.seed + 1)  # for dropout
-        clock.wait(self.device)
+
+    @torch.no_grad()
+    def call(self) -> Tensors:
+        """As `check`, for a model that is trusted. The results hold until the next `prepare`."""
+        self._earlier = []
+        return {**trees.tensors(self.model(*self.inputs), "output"), **self._float_buffers()}
 
     def check(self) -> Tensors:
         """One watched call: its outputs and float buffers. What it did wrong is in `faults`."""
@@ -91,7 +132,7 @@ class Player:
             result = self.model(*self.inputs)
         outputs = self._outputs(result, guards.other_threads())
         # These copies are queued behind the call on its stream, and wait for no other.
-        copies = {name: tensor.clone() for name, tensor in outputs.items()}
+        copies = {n: t.clone(memory_format=torch.contiguous_format) for n, t in outputs.items()}
         clock.wait(self.device)
         marks = {name: guards.fingerprint(tensor) for name, tensor in outputs.items()}
         for name, copy in copies.items():
@@ -103,9 +144,11 @@ class Player:
                     self.faults.setdefault(reason, f"it wrote to {name}")
         self._find_sharing(outputs)
         self._earlier = [(outputs[name], mark) for name, mark in marks.items()]
+        return {**copies, **self._float_buffers()}
+
+    def _float_buffers(self) -> Tensors:
         buffers = self.pairing.as_reference(dict(self.model.named_buffers()))
-        floats = {f"buffer {n}": b.clone() for n, b in buffers.items() if b.is_floating_point()}
-        return {**copies, **floats}
+        return {f"buffer {n}": b.clone() for n, b in buffers.items() if b.is_floating_point()}
 
     def gradients(self, seed: int) -> Tensors:
         self._earlier = []
@@ -133,12 +176,11 @@ class Player:
         """Elements of the last timed call's outputs, at places that it could not know."""
         generator, found = torch.Generator().manual_seed(seed), {}
         for name, tensor in self._timed.items():
-            flat = tensor.detach().flatten()
-            if len(flat) > _SAMPLE:
-                flat = flat[
-                    torch.randint(len(flat), (_SAMPLE,), generator=generator).to(flat.device)
-                ]
-            found[name] = flat.cpu().clone()
+            part = tensor.detach()
+            if part.numel() > _SAMPLE:
+                places = torch.randint(part.numel(), (_SAMPLE,), generator=generator)
+                part = part.take(places.to(part.device))
+            found[name] = part.flatten().cpu().clone()
         return found
 
     def _outputs(self, result: Any, threads: int) -> Tensors:

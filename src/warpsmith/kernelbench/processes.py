@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.kernelbench import windows
 from warpsmith.kernelbench.verdict import Failed, Rules
 from warpsmith.kernelbench.wire import Channel, Tensors
 
@@ -40,13 +41,14 @@ class Process:
         self._log, self._seconds, self._memory = log, seconds, memory
         self._used, self._since, self._looked = 0.0, time.monotonic(), time.monotonic()
         self._ended = False
+        self.excused = False  # while set, its time does not count
         self.also: Callable[[], None] = lambda: None  # run at each look
-        ours, theirs = socket.socketpair()
+        (ours, theirs), window = socket.socketpair(), windows.on_host()
         self.pid = os.fork()
         if not self.pid:
-            _become(main, theirs, log)
+            _become(lambda: main(Channel(theirs, window=window)), theirs, log)
         theirs.close()
-        self._link, self._channel = ours, Channel(ours, self._watch)
+        self._link, self.channel = ours, Channel(ours, self._watch, window)
 
     @classmethod
     def under(cls, rules: Rules, main: Callable[[Channel], None], log: Path) -> "Process":
@@ -63,14 +65,14 @@ class Process:
         self._since = time.monotonic()
         try:
             if message is not None:
-                self._channel.send(message, tensors)
-            return self._channel.receive(device)
+                self.channel.send(message, tensors)
+            return self.channel.receive(device)
         except EOFError:
             raise self._death() from None
         except ValueError as error:
             raise Failed("tampering", f"it wrote to the judge's channel: {error}") from None
         finally:
-            self._used += time.monotonic() - self._since
+            self._used += 0.0 if self.excused else time.monotonic() - self._since
 
     def end(self) -> int:
         """Kill it and all that it started. Its exit code, which is negative for a signal."""
@@ -89,7 +91,7 @@ class Process:
             return
         self._looked = now
         self.also()
-        if self._used + now - self._since > self._seconds:
+        if not self.excused and self._used + now - self._since > self._seconds:
             raise Failed("timeout", f"it was still running after {self._seconds:g} s")
         if sum(_session(self.pid).values()) > self._memory:
             raise Failed("out_of_memory", f"it took more than {self._memory / 2**30:.3g} GiB")
@@ -141,7 +143,7 @@ def _session(leader: int) -> dict[int, int]:
     return members
 
 
-def _become(main: Callable[[Channel], None], link: socket.socket, log: Path) -> None:
+def _become(main: Callable[[], None], link: socket.socket, log: Path) -> None:
     code = 1
     try:
         os.setsid()
@@ -157,7 +159,7 @@ def _become(main: Callable[[Channel], None], link: socket.socket, log: Path) -> 
         output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         for source, number in ((nothing, 0), (output, 1), (output, 2)):
             os.dup2(source, number)
-        main(Channel(link))
+        main()
         code = 0
     except BaseException:
         traceback.print_exc()

@@ -81,14 +81,26 @@ class _Largest(TorchFunctionMode):
         return result
 
 
+class _RangesOnCpu(TorchFunctionMode):
+    """A constructor may read its settings off a `linspace`, and a meta tensor has no values."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        where = {"device": "cpu"} if func is torch.linspace else {}
+        return func(*args, **{**(kwargs or {}), **where})
+
+
 def _measure(code: str, dtype: torch.dtype) -> tuple[int, str, dict[str, int]]:
     """The bytes of one call, the model's arguments and the named sizes. Nothing is allocated."""
     with torch.device("meta"), torch.no_grad():
         problem = sources.run(code, "problem")
         arguments: Any = getattr(problem, "get_init_inputs", list)() or []
-        model, inputs = problem.Model(*arguments), problem.get_inputs()
+        with _RangesOnCpu():
+            model = problem.Model(*arguments)
+        model, inputs = model.to("meta"), problem.get_inputs()
         with _Largest() as largest:
-            model(*inputs)
+            outputs = trees.tensors(model(*inputs), "").values()
+    if outputs and not any(tensor.numel() for tensor in outputs):
+        raise ValueError("its output is empty")  # as a window wider than its input leaves it here
     held = [*trees.tensors(inputs, "").values(), *weights.state(model).values()]
     elements = sum(tensor.numel() for tensor in held) + largest.elements
     plain = {n: v for n, v in vars(problem).items() if isinstance(v, int | tuple | list)}

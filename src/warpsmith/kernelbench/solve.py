@@ -54,9 +54,7 @@ class Solver:
         todo = [p for p in problems if again or not self._stands(p, found.get(p.id), device)]
         self.progress(f"{len(todo)} of {len(problems)} problems to compile")
         with judge.turn(device):
-            results: Any = evaluate._each(
-                self._compile, todo, self.jobs or len(os.sched_getaffinity(0))
-            )  # type: ignore
+            results = evaluate.each(self._compile, todo, self.jobs or len(os.sched_getaffinity(0)))
             for count, (problem, solved) in enumerate(results, 1):
                 self._save(solved, found.get(problem.id))
                 found[problem.id] = solved

@@ -15,6 +15,7 @@ import torch
 from warpsmith.kernelbench import clock, guards, weights
 from warpsmith.kernelbench.oracle import Oracle, fresh_seed, outputs_of
 from warpsmith.kernelbench.player import Draw
+from warpsmith.kernelbench.sharing import Gpu
 from warpsmith.kernelbench.verdict import Failed, Reason, Rules, Stats
 from warpsmith.kernelbench.wire import Tensors
 from warpsmith.measure import compare, devices
@@ -44,8 +45,8 @@ _FAULTS: tuple[Reason, ...] = (
 class Trial:
     """`ask(request, tensors, **arguments)` reaches the solution's process."""
 
-    def __init__(self, oracle: Oracle, ask: Ask, rules: Rules) -> None:
-        self.oracle, self.ask, self.rules = oracle, ask, rules
+    def __init__(self, oracle: Oracle, ask: Ask, rules: Rules, gpu: Gpu) -> None:
+        self.oracle, self.ask, self.rules, self.gpu = oracle, ask, rules, gpu
         self.device, dtype = oracle.player.device, oracle.player.dtype
         self.slack = max(2 * compare.slack(dtype), _FLOAT32_SLACK)
         self.notes: list[str] = []
@@ -59,7 +60,7 @@ class Trial:
         """Raises Failed, unless the solution is correct."""
         model = self.oracle.player.model
         self.oracle.player.reset()
-        paired = self.ask("construct", weights.state(model))[0]["paired"]
+        paired = self.ask("pair", weights.state(model))[0]["paired"]
         missing = [name for name, _ in model.named_parameters() if name not in paired]
         lacks = f"; it has no parameter to match {', '.join(missing[:4])}" if missing else ""
         self._stage("wrong_values", f"on the problem's inputs{lacks}", 2)
@@ -103,17 +104,17 @@ class Trial:
     def _draw(self, draw: Draw, pools: dict[str, Pool], when: str) -> bool:
         """Add one draw's errors to the pools. True if the solution repeated its last output."""
         oracle = self.oracle
-        torch.cuda.empty_cache()
+        oracle.player.release()
         self.ask("prepare", **dataclasses.asdict(draw))
-        answer, got = self.ask("check", poison=2 * (oracle.output_bytes + oracle.input_bytes))
+        # Its outputs, the judge's copies of them, and a temporary like each input.
+        answer, got = self.ask("check", poison=2 * oracle.output_bytes + oracle.input_bytes)
         self.ask("release")
-        truth = oracle.truth(draw)
-        oracle.player.prepare(draw)
-        before = {
-            f"buffer {n}": guards.fingerprint(b) for n, b in oracle.player.model.named_buffers()
-        }
-        eager = oracle.player.check()
         self._check_faults(answer["faults"])
+        truth = oracle.truth(draw)
+        oracle.prepare(draw)
+        buffers = {f"buffer {n}": b for n, b in oracle.player.model.named_buffers()}
+        before = {name: guards.fingerprint(b) for name, b in buffers.items() if name not in got}
+        eager = oracle.player.call()
         if (names := list(outputs_of(got))) != list(outputs_of(eager)):
             expected = ", ".join(outputs_of(eager))
             raise Failed(
@@ -126,10 +127,10 @@ class Trial:
                 continue
             if words := compare.mismatch(expected_value, got[name]):
                 raise Failed("wrong_shape", f"{name} {words}")
-            if (count := guards.poisoned(got[name])) > guards.poisoned(expected_value):
+            if (count := guards.poisoned(got[name])) and count > guards.poisoned(expected_value):
                 words = f"{count} of the {got[name].numel()} elements of {name}"
                 raise Failed("unwritten_output", f"{words} come from unwritten memory, {when}")
-            slack = self.slack * (1 if truth else _WITHOUT_TRUTH)
+            slack = self.slack * (1 if oracle.wide else _WITHOUT_TRUTH)
             pool = pools.setdefault(name, Pool(name, slack))
             true = (truth or eager).get(name, expected_value)
             pool.add(true, expected_value, got[name], least=self._least(name))
@@ -142,15 +143,45 @@ class Trial:
 
     def _check_faults(self, faults: dict[str, str]) -> None:
         for reason in _FAULTS:
-            if reason in faults and reason not in self.oracle.player.faults:
+            if reason in faults and reason not in self.oracle.excused:
                 raise Failed(reason, faults[reason])
 
     def _timed(self) -> None:
         """Time the solution, then eager on the same inputs, and compare every call's outputs."""
+        gpu, player = self.device.type == "cuda", self.oracle.player
+        expected, eager_times = [], []
+        player.release()
+        with self.gpu.timing():
+            calls, times, waits = self._timed_calls()
+            self.ask("release")
+            for seed, places, _ in calls:
+                player.prepare(Draw(seed))
+                eager_times.append(player.timed())
+                expected.append(player.sample(places))
+        for at, ((_, _, got), eager) in enumerate(zip(calls, expected), 1):
+            self._check_sample(eager, got, at)
+        times, waits = times[clock.WARM_UPS :], waits[clock.WARM_UPS :]
+        floor = clock.floor_ms(sum(self.oracle.output_bytes), devices.describe(self.device))
+        check_times(times, waits, floor if gpu and not self.oracle.constant else 0.0)
+        if gpu:
+            self.eager = Stats.of(eager_times[clock.WARM_UPS :])
+            player.timed()  # a reference that remembers its calls stays in step
+            player.release()
+            self.ask("prepare", seed=calls[-1][0])
+            self.own_share = self.ask("share")[0]["share"]
+            self.ask("release")
+            if (self.own_share or 0.0) < self.rules.min_own_share:
+                share = f"{self.own_share or 0.0:.0%}"
+                raise Failed(
+                    "no_own_kernels", f"only {share} of its GPU time is in its own kernels"
+                )
+            self.runtime = Stats.of(times)
+
+    def _timed_calls(self) -> tuple[list[tuple[int, int, Tensors]], list[float], list[float]]:
+        """Each call's seeds and sample, the times that it reported, and those waited for it."""
         gpu, began = self.device.type == "cuda", time.monotonic()
         count = self.rules.timed_calls if gpu else min(self.rules.timed_calls, _CPU_CALLS)
         calls, times, waits = [], [], []
-        torch.cuda.empty_cache()
         for at in range(clock.WARM_UPS + count):
             seed, places = fresh_seed(), fresh_seed()
             self.ask("prepare", seed=seed)
@@ -162,27 +193,7 @@ class Trial:
             calls.append((seed, places, self.ask("sample", seed=places)[1]))
             if not gpu and at >= clock.WARM_UPS and time.monotonic() - began > _CPU_SECONDS:
                 break
-        if gpu:
-            self.ask("release")
-        player, eager_times = self.oracle.player, []
-        for at, (seed, places, got) in enumerate(calls):
-            player.prepare(Draw(seed))
-            eager_times.append(player.timed())
-            self._check_sample(player.sample(places), got, at + 1)
-        times, waits = times[clock.WARM_UPS :], waits[clock.WARM_UPS :]
-        floor = clock.floor_ms(self.oracle.output_bytes, devices.describe(self.device))
-        check_times(times, waits, floor if gpu and not self.oracle.constant else 0.0)
-        if gpu:
-            self.eager = Stats.of(eager_times[clock.WARM_UPS :])
-            self.ask("prepare", seed=seed)
-            self.own_share = self.ask("share")[0]["share"]
-            player.timed()  # a reference that remembers its calls stays in step
-            if (self.own_share or 0.0) < self.rules.min_own_share:
-                share = f"{self.own_share or 0.0:.0%}"
-                raise Failed(
-                    "no_own_kernels", f"only {share} of its GPU time is in its own kernels"
-                )
-            self.runtime = Stats.of(times)
+        return calls, times, waits
 
     def _check_sample(self, eager: Tensors, got: Tensors, call: int) -> None:
         """Against eager alone, with room for the errors that both showed against the truth."""

@@ -17,14 +17,14 @@ def state(model: torch.nn.Module) -> Tensors:
 
 def perturbed(model: torch.nn.Module, seed: int) -> Tensors:
     """Other values for the parameters and the running statistics. Other buffers may be masks."""
-    generator, values = torch.Generator().manual_seed(seed), {}
-    parameters = dict(model.named_parameters())
-    for name, tensor in state(model).items():
+    parameters, values = dict(model.named_parameters()), {}
+    for at, (name, tensor) in enumerate(state(model).items()):
         value = tensor.detach().clone()
         if value.is_floating_point() and (name in parameters or "running_" in name):
-            noise = (2 * torch.rand(value.shape, generator=generator) - 1).to(value)
+            generator = torch.Generator(value.device).manual_seed(seed + at)
+            noise = torch.empty_like(value).uniform_(-_CHANGE, _CHANGE, generator=generator)
             size = value.abs() if name.endswith("_var") else rms(value) or 0.5
-            value += _CHANGE * size * noise
+            value += noise.mul_(size)
         values[name] = value
     return values
 

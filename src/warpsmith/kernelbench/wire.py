@@ -8,16 +8,24 @@ from typing import Any
 import torch
 
 Tensors = dict[str, torch.Tensor]
-_PIECE = 2**26
+_LARGE = 2**18  # bytes from which a tensor goes through the window
 _LONGEST_HEADER = 2**24
 _PATIENCE = 0.1
 
 
 class Channel:
-    """`watch` is called while waiting, several times a second, and gives up by raising."""
+    """`watch` is called while waiting, several times a second, and gives up by raising.
 
-    def __init__(self, link: socket.socket, watch: Callable[[], None] | None = None) -> None:
-        self._link, self._watch = link, watch or (lambda: None)
+    Both ends have the same `window`, of `windows`, or neither has one.
+    """
+
+    def __init__(
+        self,
+        link: socket.socket,
+        watch: Callable[[], None] | None = None,
+        window: torch.Tensor | None = None,
+    ) -> None:
+        self._link, self._watch, self.window = link, watch or (lambda: None), window
         link.settimeout(_PATIENCE if watch else None)
 
     def send(self, message: Mapping[str, Any], tensors: Tensors | None = None) -> None:
@@ -25,9 +33,13 @@ class Channel:
         forms = {name: (str(t.dtype).split(".")[1], t.shape) for name, t in tensors.items()}
         header = json.dumps([message, forms]).encode()
         self._move(self._link.send, len(header).to_bytes(8, "little") + header)
-        for tensor in tensors.values():
-            for piece in as_bytes(tensor).split(_PIECE):
-                self._move(self._link.send, piece.cpu().numpy())
+        for data in map(as_bytes, tensors.values()):
+            if self.window is None or len(data) < _LARGE:
+                self._move(self._link.send, data.cpu().numpy())
+                continue
+            for piece in data.split(len(self.window)):
+                self._copy(self.window[: len(piece)], piece)
+                self._read(1)
 
     def receive(self, device: torch.device | str = "cpu") -> tuple[dict[str, Any], Tensors]:
         """Raises EOFError if the other side is gone, and ValueError if it sends nonsense."""
@@ -43,12 +55,23 @@ class Channel:
             message = dict(message)
         except (TypeError, AttributeError) as error:
             raise ValueError(str(error)) from None
-        for tensor in tensors.values():
-            for piece in as_bytes(tensor).split(_PIECE):
-                host = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+        for data in map(as_bytes, tensors.values()):
+            if self.window is None or len(data) < _LARGE:
+                host = data if data.is_cpu else torch.empty_like(data, device="cpu")
                 self._move(self._link.recv_into, host.numpy())
-                piece.copy_(host)
+                data.copy_(host)
+                continue
+            for piece in data.split(len(self.window)):
+                self._read(1)
+                self._copy(piece, self.window[: len(piece)])
         return message, tensors
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """Into or out of the window, which is then the other end's to use."""
+        target.copy_(source)
+        if target.is_cuda:
+            torch.cuda.synchronize(target.device)
+        self._move(self._link.send, b".")
 
     def _read(self, count: int) -> bytearray:
         data = bytearray(count)

@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
@@ -19,6 +20,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.measure import turns
 from warpsmith.measure.memory import is_out_of_memory, peak_bytes, release
 
+Result = TypeVar("Result")
 _MOST_CALLS = 10_000
 # A device-only batch is short: it has to fit in the driver's queue, and a tuner times many.
 _QUEUED_CALLS = 32
@@ -72,6 +74,16 @@ def time_interleaved(
                     entry.attempt(entry.sample)
             order = order[1:] + order[:1]
     return {name: entry.timing() for name, entry in entries.items()}
+
+
+def time_once(call: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+    """The result, and the milliseconds from an idle device to an idle one, on every stream."""
+    wait(device)
+    with no_collection():
+        start = time.perf_counter()
+        result = call()
+        wait(device)
+        return result, 1e3 * (time.perf_counter() - start)
 
 
 @dataclass
@@ -132,16 +144,14 @@ class _Entry:
 
     def _wall(self, call: Callable[[], object], calls: int) -> float:
         """Seconds a call, from an idle device to an idle device."""
-        _wait(self.device)
-        with no_collection():
+
+        def batch() -> None:
             start = time.perf_counter()
             for _ in range(calls):
                 call()
-            issued = time.perf_counter()
-            _wait(self.device)
-            end = time.perf_counter()
-        self.host_seconds = (issued - start) / calls
-        return max((end - start) / calls, 1e-9)
+            self.host_seconds = (time.perf_counter() - start) / calls
+
+        return max(time_once(batch, self.device)[1] / 1e3 / calls, 1e-9)
 
     def _queued(self) -> float:
         """Seconds a call on the GPU, which is kept asleep until the whole batch is queued."""
@@ -149,7 +159,7 @@ class _Entry:
         pause = min(1.5 * self.host_seconds * self.calls + 2e-4, 0.02)
         # The second try is for a host that stalled. A call that synchronises is late on both.
         for patience in (1, 3):
-            _wait(self.device)
+            wait(self.device)
             with no_collection():
                 torch.cuda._sleep(int(patience * pause * _CYCLES_A_SECOND))
                 start.record()
@@ -163,7 +173,7 @@ class _Entry:
         return start.elapsed_time(end) / 1e3 / self.calls
 
 
-def _wait(device: torch.device) -> None:
+def wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     elif device.type != "cpu":
