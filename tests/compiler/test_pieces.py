@@ -27,6 +27,10 @@ SCHEDULES = {
     "turns": Schedule(64, 32, 32, 32, 4, 2, True, PIECES, Pipeline(2, overlap=False)),
     "hopper split": Schedule(64, 32, 32, 32, 4, 2, True, PIECES, PLAIN).reshaped(splits=2),
 }
+SCHEDULES |= {
+    f"streamed {route}": SCHEDULES[route].reshaped(stream=True)
+    for route in ("triton", "hopper", "hopper split")
+}
 LABELS = itertools.count()
 
 
@@ -89,7 +93,7 @@ def heads(x, weight):
 
 
 CASES = {
-    "layer": (layer, lambda r: (r(70, 75), r(67, 75), r(67))),
+    "layer": (layer, lambda r: (r(37, 76), r(70, 76), r(70))),
     "transposed": (negated, lambda r: (r(75, 70).T, r(75, 67))),
     "strided": (negated, lambda r: (r(40, 151)[:, 1::2], r(77, 45)[2:, 3:])),
     "batched": (negated, lambda r: (r(2, 35, 70), r(2, 70, 33))),
@@ -102,7 +106,12 @@ CASES = {
     ("case", "route"),
     [
         *(("layer", route) for route in SCHEDULES),
-        *((case, route) for case in list(CASES)[1:] for route in ("triton", "hopper")),
+        *((case, "hopper") for case in list(CASES)[1:]),
+        *(
+            pytest.param(case, route, marks=pytest.mark.slow)
+            for case in list(CASES)[1:-1]
+            for route in ("triton", "streamed hopper")
+        ),
     ],
 )
 def test_pieces_agree_with_eager(case, route):
@@ -139,7 +148,15 @@ HOSTILE = (
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("route", ["triton", "hopper split"])
+@pytest.mark.parametrize(
+    "route",
+    [
+        "triton",
+        "streamed triton",
+        pytest.param("hopper split", marks=pytest.mark.slow),
+        pytest.param("streamed hopper", marks=pytest.mark.slow),
+    ],
+)
 def test_every_result_keeps_float32_accuracy(route):
     run = in_pieces(negated, route)
     for name in HOSTILE:
@@ -147,19 +164,34 @@ def test_every_result_keeps_float32_accuracy(route):
         assert_accurate(run(a, b), a, b)
 
 
-def test_only_faint_elements_that_may_matter_take_the_slow_way():
+@pytest.mark.parametrize("route", ["triton", "streamed triton"])
+@pytest.mark.parametrize("columns", [16, 32])
+def test_only_faint_elements_that_may_matter_take_the_slow_way(route, columns):
     """Where the solid terms cancel, the result shows whether the faint one was kept."""
-    a, b = torch.zeros(16, 40), torch.ones(40, 16)
+    a, b = torch.zeros(16, 40), torch.ones(40, columns)
     a[:, 0], a[:, 1], a[:, 2] = 1, -1, 1e-20
-    run = in_pieces(negated, "triton")
+    a[5], b[:, 7] = 0, 0
+    run = in_pieces(negated, route)
     assert not run(a, b).any()
     b[:2] = 0
-    assert torch.equal(run(a, b), torch.full((16, 16), -1e-20))
+    assert torch.equal(run(a, b), -a[:, 2:3] * b[2])
+
+
+def test_a_sample_that_misleads_costs_no_accuracy():
+    run = in_pieces(negated, "streamed triton")
+    for later in (1, 20, 1e3, 1e-12):
+        a, b = torch.randn(16, 300), torch.randn(300, 17)
+        b[256:] *= later
+        a[:, :256] *= later >= 1
+        assert_accurate(run(a, b), a, b)
+        b[:256, 3] = 0
+        assert_accurate(run(a, b), a, b)
 
 
 @pytest.mark.slow
-def test_a_plan_serves_other_sizes():
-    run = in_pieces(negated, "hopper", dynamic=True)
+@pytest.mark.parametrize("route", ["hopper", "streamed triton"])
+def test_a_plan_serves_other_sizes(route):
+    run = in_pieces(negated, route, dynamic=True)
     for rows, depth, columns in ((70, 50, 40), (33, 64, 65), (130, 37, 21)):
         a, b = torch.rand(rows, depth), torch.rand(depth, columns)
         assert_accurate(run(a, b), a, b)

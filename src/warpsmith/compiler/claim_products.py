@@ -89,8 +89,7 @@ class Products:
             return False, "a plain product, and this GPU's tensor cores cannot take float32"
         if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32":
             return False, "a plain product that may use TF32: the vendor library's"
-        ours = min(costs.pieces_seconds(work, device), costs.in_loop_seconds(work, device))
-        theirs = costs.vendor_seconds(work, device)
+        ours, theirs = costs.our_seconds(work, device), costs.vendor_seconds(work, device)
         if ours > min(MARGIN * theirs, theirs - LEAST_GAIN):
             return False, "a plain product, too small or too thin to gain by tensor cores"
         return True, "multiplies float32 on tensor cores, at float32's accuracy"

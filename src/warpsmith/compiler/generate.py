@@ -25,7 +25,7 @@ from warpsmith.compiler.schedule.early import loads_first
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.piece_space import with_pieces
-from warpsmith.compiler.schedule.pieces import in_pieces
+from warpsmith.compiler.schedule.pieces import Cutter
 from warpsmith.compiler.schedule.pipelines import GROUP_ROWS, pipeline_candidates
 from warpsmith.compiler.schedule.pool_space import pool_tiles
 from warpsmith.compiler.schedule.scan_loop import lower_scans, scan_candidates
@@ -39,6 +39,7 @@ from warpsmith.compiler.schedule.space import (
     gpu_candidates,
     torch_blocks,
 )
+from warpsmith.compiler.schedule.streamed import Streamer
 from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling
 from warpsmith.compiler.schedule.sweep_space import MERGE, sweep_candidates
 from warpsmith.compiler.schedule.tiles import Kernel
@@ -129,7 +130,8 @@ class Generator:
                 lowered = lower(self._tiling(rest, shape), self.scratch)
                 lowered = dataclasses.replace(lowered, copies=copies)
                 if shape.pieces:
-                    lowered = in_pieces(lowered, self.sizes, self.scratch)
+                    cutter = Streamer if shape.stream else Cutter
+                    lowered = cutter(lowered, self.sizes, self.scratch).run()
                 self.lowerings[fused, shape] = lowered
             except Unsupported as why:
                 self.lowerings[fused, shape] = why

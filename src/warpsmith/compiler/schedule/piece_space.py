@@ -13,9 +13,9 @@ from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import Device
 
-WORTH_TIMING = 1.5  # a way that is projected to take more than this many times the other's is not
+WORTH_TIMING = 1.5  # times the best way's projected time
 LEAST_WORK = 2**29  # multiplications
-RIVALS = 3  # schedules of the way that is projected to lose
+RIVALS = 4  # schedules of a way that is projected to lose
 
 # A thread holds three values for each result, so no tile is larger than 128 by 128. The large
 # term stays in the tensor cores for one tile's depth, so that is never more than 64.
@@ -42,21 +42,32 @@ def with_pieces(
         return others
     works = [costs.work_of(dot.args[1], dot.args[2], dot.args[0], sizes) for dot in dots]
     largest = max(works, key=lambda work: work.multiplications)
-    ahead = sum(costs.pieces_seconds(work, device) for work in works)
-    in_loop = sum(costs.in_loop_seconds(work, device) for work in works)
-    if largest.multiplications < LEAST_WORK or ahead > WORTH_TIMING * in_loop:
+    if largest.multiplications < LEAST_WORK:
         return others
-    shape = Shape(pieces=True, splits=costs.best_splits(largest, device))
     # Each finished total takes registers from the next, as do operands before Hopper.
     widest = costs.SIDE if len(dots) == 1 and device.capability >= 90 else costs.SIDE // 2
-    found = []
-    for schedule in (s for s in _options(shape, largest.depth, device) if s.cols <= widest):
-        with contextlib.suppress(Unsupported):
-            check(schedule)
-            found.append(schedule)
-    if found and ahead < in_loop:
-        return [*found, *others[: RIVALS if in_loop < WORTH_TIMING * ahead else 1]]
-    return [*others, *found[:RIVALS]]
+
+    def fitting(stream: bool) -> Iterator[Schedule]:
+        shape = Shape(pieces=True, stream=stream, splits=costs.best_splits(largest, device))
+        for schedule in (s for s in _options(shape, largest.depth, device) if s.cols <= widest):
+            with contextlib.suppress(Unsupported):
+                check(schedule)
+                yield schedule
+
+    ways = [
+        (sum(seconds(work, device) for work in works), found)
+        for seconds, schedules in (
+            (costs.in_loop_seconds, others),
+            (costs.pieces_seconds, fitting(False)),
+            (costs.streamed_seconds, fitting(True)),
+        )
+        if (found := list(schedules))
+    ]
+    (least, best), *rivals = sorted(ways, key=lambda way: way[0])
+    for seconds, found in rivals:
+        # One schedule that splits in the loop always stays: pieces are slow on some inputs.
+        best = [*best, *found[: RIVALS if seconds < WORTH_TIMING * least else found == others]]
+    return best
 
 
 def _options(shape: Shape, length: int, device: Device) -> Iterator[Schedule]:

@@ -46,7 +46,7 @@ LINE = 64  # each row of a piece starts a line of the cache
 
 
 class Pieces(NamedTuple):
-    """Loads of what is made of one operand. `holes` is negated where no element is faint."""
+    """What is made of one operand."""
 
     high: Expr
     low: Expr
@@ -67,8 +67,8 @@ def plain_products(kernel: Kernel, sizes: Sizes) -> list[Expr]:
 
 def _sums(loop: Loop, kernel: Kernel, sizes: Sizes) -> dict[Expr, Expr]:
     """Each total with its product; nothing if the loop does anything else."""
-    (step, *others), sums = loop.body, {}
-    if others or not isinstance(step, Assign) or kernel.tiles[loop.axis].knob != "depth":
+    step, sums = loop.body[0] if len(loop.body) == 1 else None, {}
+    if not isinstance(step, Assign) or kernel.tiles[loop.axis].knob != "depth":
         return {}
     for total, value in step.values.items():
         if value.op != "add" or value.args[0] is not total or value.args[1].op != "dot":
@@ -99,39 +99,36 @@ def cut_at_once(operand: Expr, axis: Expr, sizes: Sizes) -> bool:
     return contiguous_axis(operand, sizes) is axis and sizes(axis) <= WHOLE_ROW
 
 
-def in_pieces(lowered: Lowered, sizes: Sizes, scratch: Callable[[str], str]) -> Lowered:
-    """The same work, with the kernels that cut the operands among its `copies`."""
-    if not plain_products(lowered.kernel, sizes):
-        raise Unsupported("it is no plain product of float32 matrices")
-    cutter = _Cutter(lowered.kernel, sizes, scratch)
-    return dataclasses.replace(lowered, kernel=cutter.run(), copies=cutter.copies)
+class Cutter:
+    """Rewrites a kernel, and adds the kernels that cut its operands to the `copies`."""
 
-
-class _Cutter:
-    def __init__(self, kernel: Kernel, sizes: Sizes, scratch: Callable[[str], str]) -> None:
-        self.old, self.sizes, self.scratch = kernel, sizes, scratch
+    def __init__(self, lowered: Lowered, sizes: Sizes, scratch: Callable[[str], str]) -> None:
+        self.lowered, self.old, self.sizes, self.scratch = lowered, lowered.kernel, sizes, scratch
+        self.dots = plain_products(self.old, sizes)
+        if not self.dots:
+            raise Unsupported("it is no plain product of float32 matrices")
+        if not all(sizes.holds(build.apply("le", d.args[0].extent, LONGEST)) for d in self.dots):
+            raise Unsupported("its sum is too long for pieces")
         self.kernel = dataclasses.replace(
-            kernel, tiles=dict(kernel.tiles), body=[], features=[*kernel.features]
+            self.old, tiles=dict(self.old.tiles), body=[], features=[*self.old.features]
         )
+        self.kernel.mention("float32 as float16 pieces")
         self.scope = Scope.outermost(self.kernel)
         self.copies: list[Fused] = []
         self.pieces: dict[Expr, Pieces] = {}
 
-    def run(self) -> Kernel:
+    def run(self) -> Lowered:
         for statement in self.old.body:
             if isinstance(statement, Loop) and (sums := _sums(statement, self.old, self.sizes)):
                 for total, dot in sums.items():
                     self.kernel.body += self._product(statement, total, *dot.args[1:])
             else:
                 self.kernel.body.append(statement)
-        self.kernel.mention("float32 as float16 pieces")
-        return self.kernel
+        return dataclasses.replace(self.lowered, kernel=self.kernel, copies=self.copies)
 
     def _product(self, loop: Loop, total: Expr, left: Expr, right: Expr) -> Iterator[Statement]:
         axis, zero = loop.axis, build.const(0.0)
-        if not self.sizes.holds(build.apply("le", axis.extent, LONGEST)):
-            raise Unsupported("its sum is too long for pieces")
-        a, b = self._cut(left, axis), self._cut(right, axis)
+        a, b = self.operands(left, right, axis)
         small = variable(f"{total.value}_small", total.axes, total.dtype)
 
         def dot(x: Expr, y: Expr) -> Expr:
@@ -139,26 +136,27 @@ class _Cutter:
 
         large = build.add(total, build.mul(dot(a.high, b.high), LOW))
         steps = (
-            Assign({total: large, small: build.add(small, dot(a.high, b.low))}),
             Assign({small: build.add(small, dot(a.low, b.high))}),
+            Assign({total: large, small: build.add(small, dot(a.high, b.low))}),
         )
         yield Assign({small: zero})
         yield dataclasses.replace(loop, body=steps)
-        value = build.product(
-            [build.add(total, small), build.mul(a.unit, 1 / LOW), b.unit], total.dtype
-        )
-        doubtful = self._doubtful(a.holes, b.holes, axis)
-        yield Assign({total: build.where(doubtful, zero, value)})
+        value = build.mul(build.add(total, small), build.mul(a.unit, 1 / LOW))
+        doubtful = self.doubtful(a.holes, b.holes, small, axis)
+        yield Assign({total: build.where(doubtful, zero, build.mul(value, b.unit))})
         yield self._exactly(loop, total, build.mul(left, right), doubtful)
 
-    def _doubtful(self, rows: Expr, columns: Expr, axis: Expr) -> Expr:
+    def operands(self, left: Expr, right: Expr, axis: Expr) -> tuple[Pieces, Pieces]:
+        return self.cut(left, axis, _holes), self.cut(right, axis, _holes)
+
+    def most(self, value: Expr) -> Expr:
+        return self.scope.across_all("max", value)
+
+    def doubtful(self, rows: Expr, columns: Expr, small: Expr, axis: Expr) -> Expr:
         """True if some row and column of the block may have too many holes."""
 
-        def most(holes: Expr) -> Expr:
-            return self.scope.across_all("max", holes)
-
         def with_faint(own: Expr, other: Expr) -> Expr:
-            return build.add(most(own), most(build.apply("abs", other)))
+            return build.add(self.most(own), self.most(build.apply("abs", other)))
 
         worst = build.apply("maximum", with_faint(rows, columns), with_faint(columns, rows))
         return build.apply("gt", worst, build.cast(length(axis), torch.float32))
@@ -176,33 +174,36 @@ class _Cutter:
         note = "in float32, if the pieces cannot hold some row or column"
         return Loop(each, spans, (step,), padded=False, note=note, rare=True)
 
-    def _cut(self, operand: Expr, axis: Expr) -> Pieces:
+    def rows_of(self, operand: Expr, axis: Expr) -> tuple[Expr, ...]:
+        return tuple(a for a in self.old.tiles if a in operand.axes and a is not axis)
+
+    def cut(self, operand: Expr, axis: Expr, holes: Callable[[Expr, Expr, Expr], Expr]) -> Pieces:
+        """`holes` counts them, from the operand, its unit and the axis."""
         if operand in self.pieces:
             return self.pieces[operand]
-        rows = tuple(a for a in self.old.tiles if a in operand.axes and a is not axis)
+        rows = self.rows_of(operand, axis)
         # Tensor cores read halves in either order, so the pieces lie as their operand does.
-        across = contiguous_axis(operand, self.sizes) in self.old.dims(frozenset(rows))
-        last = contiguous_axis(operand, self.sizes) if across else axis
-        assert last is not None
+        along = contiguous_axis(operand, self.sizes)
+        last = along if along and along in self.old.dims(frozenset(rows)) else axis
         axes = (*(a for a in (*rows, axis) if a is not last), last)
         made = self.pieces[operand] = Pieces(
-            *(self._new(name, axes, torch.float16) for name in ("high", "low")),
-            *(self._new(name, rows, torch.float32) for name in ("unit", "holes")),
+            *(self.new(name, axes, torch.float16) for name in ("high", "low")),
+            *(self.new(name, rows, torch.float32) for name in ("unit", "holes")),
         )
-        unit = _unit(build.reduce("max", axis, build.apply("abs", operand)))
+        unit = unit_for(build.reduce("max", axis, build.apply("abs", operand)))
         sources = self.old.sources
         if cut_at_once(operand, axis, self.sizes):
-            values = (*_halves(operand, unit), unit, _holes(operand, unit, axis))
+            values = (*halves(operand, unit), unit, holes(operand, unit, axis))
             self.copies.append(Fused(axes, tuple(made), values, sources))
         else:
             self.copies += [
                 Fused(rows, (made.unit,), (unit,), sources),
-                Fused(rows, (made.holes,), (_holes(operand, made.unit, axis),), sources),
-                Fused(axes, (made.high, made.low), _halves(operand, made.unit), sources),
+                Fused(rows, (made.holes,), (holes(operand, made.unit, axis),), sources),
+                Fused(axes, (made.high, made.low), halves(operand, made.unit), sources),
             ]
         return made
 
-    def _new(self, name: str, axes: tuple[Expr, ...], dtype: torch.dtype) -> Expr:
+    def new(self, name: str, axes: tuple[Expr, ...], dtype: torch.dtype) -> Expr:
         tensor = Tensor(self.scratch(name), tuple(axis.extent for axis in axes), dtype)
         if dtype == torch.float16:
             lines = build.ceil_div(tensor.shape[-1], LINE)
@@ -211,7 +212,7 @@ class _Cutter:
         return build.load(tensor, axes)
 
 
-def _unit(largest: Expr) -> Expr:
+def unit_for(largest: Expr) -> Expr:
     largest = build.apply("minimum", build.apply("maximum", largest, 1 / REACH), REACH)
     # The sum rounds up by its last place, which is the next power of two; or it ties, at one.
     far = build.mul(largest, 2.0**24)
@@ -219,18 +220,19 @@ def _unit(largest: Expr) -> Expr:
     return build.mul(build.apply("maximum", power, largest), 1 / TOP)
 
 
-def _in_units(value: Expr, unit: Expr) -> Expr:
+def in_units(value: Expr, unit: Expr) -> Expr:
     return build.mul(value, build.div(1.0, unit))
 
 
-def _halves(value: Expr, unit: Expr) -> tuple[Expr, Expr]:
-    """Their stores round them."""
-    scaled = _in_units(value, unit)
+def halves(value: Expr, unit: Expr) -> tuple[Expr, Expr]:
+    """Whatever stores or multiplies them rounds them."""
+    scaled = in_units(value, unit)
     return scaled, build.mul(build.sub(scaled, build.rounded(scaled, torch.float16)), LOW)
 
 
 def _holes(value: Expr, unit: Expr, axis: Expr) -> Expr:
-    size = build.apply("abs", _in_units(value, unit))
+    """Their number, negated if no element is faint."""
+    size = build.apply("abs", in_units(value, unit))
     zero, one, two = (build.const(float(n)) for n in range(3))
     kind = build.where(build.apply("lt", size, FAINT), two, one)
     kind = build.where(build.apply("eq", value, 0), zero, kind)

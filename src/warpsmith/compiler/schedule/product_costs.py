@@ -7,6 +7,7 @@ from warpsmith.compiler.ir.nodes import Expr
 from warpsmith.compiler.schedule.pieces import cut_at_once
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import SPLITS
+from warpsmith.compiler.schedule.streamed import LEAST_SAMPLE, SAMPLED
 from warpsmith.measure.devices import Device
 
 FIRST_WITH_TF32 = 80
@@ -14,6 +15,7 @@ SIDE, DEPTH = 128, 64  # of a tile
 VENDOR_SHARE = 0.9  # of the float32 units' rate
 IN_LOOP_PASSES = 9  # what `tf32x3` was measured to cost, in 16-bit products
 PIECE_PASSES = 3.75  # three, at four fifths of the rate
+STREAMED_PASSES = 5  # the same three, with one operand cut on its way to them
 BLOCK_START = 2e-6  # seconds
 
 
@@ -65,6 +67,18 @@ def in_loop_seconds(work: Work, device: Device) -> float:
 def pieces_seconds(work: Work, device: Device) -> float:
     cutting = 4 * work.cutting / device.bandwidth + work.cuts * device.launch_seconds
     return cutting + _tiled(work, device, PIECE_PASSES, best_splits(work, device))
+
+
+def streamed_seconds(work: Work, device: Device) -> float:
+    smaller = work.batch * work.depth * min(work.rows, work.columns)
+    share = min(max(1 / SAMPLED, LEAST_SAMPLE / work.depth), 1)
+    cutting = 4 * (4 * smaller + share * (work.operands - smaller)) / device.bandwidth
+    tiled = _tiled(work, device, STREAMED_PASSES, best_splits(work, device))
+    return cutting + 4 * device.launch_seconds + tiled
+
+
+def our_seconds(work: Work, device: Device) -> float:
+    return min(way(work, device) for way in (in_loop_seconds, pieces_seconds, streamed_seconds))
 
 
 def best_splits(work: Work, device: Device) -> int:

@@ -30,6 +30,7 @@ class Shape:
     sweep: int = 0  # how many blocks share the rows of a `Sweep`
     turn: bool = False  # operands are transposed ahead (`turning.py`)
     pieces: bool = False  # float32 operands are cut into float16 pieces ahead (`pieces.py`)
+    stream: bool = False  # but the larger one only as it is read (`streamed.py`)
     flip: bool = (
         False  # a convolution's channels are its tile's rows, and its positions the columns
     )

@@ -160,7 +160,9 @@ class Sweeps:
         first, sorting = loops[0], loops[0].sorting
         axis = table.get(first.axis, first.axis)
         bounds = [end for span in first.spans or () for end in span]
-        if find([*bounds, *(sorting[:-1] if sorting else ())], "var", "dot"):
+        # The producer needs the bounds of any loop that may have tiles to fetch.
+        alone = first.rare and self.kernel.tiles[first.axis].knob == "one"
+        if not alone and find([*bounds, *(sorting[:-1] if sorting else ())], "var", "dot"):
             raise Unsupported("a loop's bounds depend on what the kernel computes")
         padded = not self._is_filled(axis) and loops[-1].padded
         if sorting is None:
