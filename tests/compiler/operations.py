@@ -77,6 +77,12 @@ FLOATS = {
         F.celu(x, 1.3); F.selu(x); F.leaky_relu(x, 0.2); F.hardtanh(x); F.relu6(x); F.mish(x)
         F.hardsigmoid(x); F.hardswish(a); F.softplus(x, 2.0, 3.0); F.logsigmoid(x); F.softsign(x)
         F.hardshrink(x); F.softshrink(x); F.threshold(x, 0.5, 9.0); F.glu(cube, 0)
+        F.prelu(x, row); F.prelu(cube, row[:1]); x.deg2rad(); x.rad2deg()
+    """),
+    "in place": lines("""
+        F.leaky_relu(x * 2, 0.2, True); F.elu(x * 2, inplace=True); F.selu(x * 2, True)
+        F.mish(a * 2, True); F.threshold(x * 2, 0.5, 9.0, True); (x * 2).addcmul_(a, row, value=3)
+        (a * 2).lerp_(b, 0.25); (x * 2).nan_to_num_(1.0)
     """),
     "selections": lines("""
         x.clamp(-1, 0.3); x.clamp(min=y); x.clamp(max=0.7); x.clamp_min(0.1); x.clamp_max(row)
@@ -106,11 +112,13 @@ FLOATS = {
         x.mean(-1); cube.mean(); one.sum(); x.any(0); x.all(); cube.any((0, 1)); a.var(-1)
         a.std(0, correction=0); torch.var_mean(cube, (0, 2)); torch.std_mean(a, 1, keepdim=True)
         x.var(0); a.norm(); x.norm(1, 0); a.norm(3, 1); torch.linalg.vector_norm(cube, 2, (1, 2))
+        x.nansum(0); x.count_nonzero(1); a.dist(b, 3); a.trace()
     """),
     "extremes": lines("""
         x.amax(0); x.amin(-1, keepdim=True); cube.amax((0, 2)); a.max(); x.min(); x.argmax(0)
         x.argmin(-1); cube.argmax(); a.argmin(keepdim=True); tuple(x.max(1)); one.amax()
         tuple(cube.min(0, keepdim=True)); x.norm(inf, 0); torch.linalg.vector_norm(a, -inf, 1)
+        tuple(torch.aminmax(x, dim=1))
     """),
     "normalisers": lines("""
         x.softmax(0); a.softmax(-1); cube.softmax(1, dtype=torch.float32); x.log_softmax(0)
@@ -138,6 +146,8 @@ FLOATS = {
         F.mse_loss(a, b); F.l1_loss(a, b); F.huber_loss(a, b, delta=0.7); F.smooth_l1_loss(a, b)
         F.binary_cross_entropy_with_logits(a, b.sigmoid(), pos_weight=row.abs())
         F.kl_div(a.log_softmax(-1), b.softmax(-1), reduction='batchmean'); F.pairwise_distance(a, b)
+        F.soft_margin_loss(a, b.sign()); F.hinge_embedding_loss(a, keep * 2 - 1, 0.5)
+        F.margin_ranking_loss(a, b, d.sign()); F.triplet_margin_loss(a, b, d)
     """),
     "products": lines(
         """
@@ -201,6 +211,12 @@ VIEWS = {
         x.repeat(2, 1, 3); x.repeat_interleave(3, 0); y.repeat_interleave(2); x.roll(2, 1)
         x.roll((-1, 3), (0, 1)); y.roll(7); torch.cat([x, y, a[:0], a], 0); torch.stack([x, y], -1)
         torch.cat([x, i8], -1); F.pad(x, (1, 2, 3, 0)); F.pad(cube, (-1, 2), value=3); x.tile(2)
+    """),
+    "images": lines("""
+        F.channel_shuffle(q, 2); F.pixel_shuffle(q, 2); F.pixel_unshuffle(q.sum(2), 2)
+        F.interpolate(q, scale_factor=2); F.interpolate(cube, scale_factor=4, mode='nearest-exact')
+        F.interpolate(q[None], scale_factor=(2, 1, 4)); F.pad(q, (3, 1, 0, 2), 'reflect')
+        F.pad(cube, (2, 3), 'replicate'); F.pad(q, (-1, 2, 1, 0), 'replicate'); x.rot90()
     """),
     "gathers": lines("""
         F.embedding(grid, x); x.gather(1, labels[:, None]); y.gather(0, grid[:, 1:]); x[grid]

@@ -79,7 +79,7 @@ def passes_of(expression, shape, monkeypatch, compiles=False):
     with FakeTensorMode():
         x = torch.empty(shape)
     listing.list_model(function_of(expression), [x], CATALOGUE["h100"])
-    for plan, step in ((plan, step) for plan in plans for step in plan.steps):
+    for plan, step in [(p, s) for p in plans for s in p.steps]:
         kernel, sizes = step.kernel, plan.sizes
         large = [t for t in kernel.tensors() if sizes.count(t.shape) == x.numel()]
         if large:

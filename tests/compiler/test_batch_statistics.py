@@ -1,6 +1,7 @@
 """Batch and instance norms in training mode: results and buffers against eager's."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from compiler.agreement import assert_agree, compiled, fallbacks
 from torch import nn
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler import splice
+from warpsmith.compiler import search, splice
 from warpsmith.compiler.backend import Backend, Options
+from warpsmith.compiler.listing import list_model
+from warpsmith.measure.devices import CATALOGUE
 
 
 class Net(nn.Module):
@@ -136,6 +139,14 @@ def test_a_network_writes_its_buffers_in_three_calls():
     names = graph_of(three(5), torch.randn(2, 5, 3, 3))
     assert names[-4:-1] == ["_foreach_mul_", "_foreach_add_", "_foreach_add_"]
     assert not {"batch_norm", "add_", "var_mean"} & set(names)
+
+
+def test_statistics_before_a_convolution_are_computed_once():
+    parts = {"norm": nn.BatchNorm2d(64), "conv": nn.Conv2d(64, 64, 3, padding=1)}
+    model = Net(lambda x, norm, conv: conv(norm(x).relu()).relu(), **parts)
+    with mock.patch.object(search.Search, "_compile"):
+        listings = list_model(model, [torch.empty(4, 64, 20, 20)], CATALOGUE["h100"])
+    assert sum("reduce" in kernel.name for each in listings for kernel in each.kernels) == 1
 
 
 def test_the_family_can_be_left():

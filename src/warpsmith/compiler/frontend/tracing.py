@@ -18,6 +18,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend import (
     aten_convolutions,
     aten_elementwise,
+    aten_images,
     aten_pooling,
     aten_products,
     aten_reductions,
@@ -37,6 +38,7 @@ from warpsmith.compiler.schedule.sizes import order_of
 _RULE_MODULES = (
     aten_convolutions,
     aten_elementwise,
+    aten_images,
     aten_pooling,
     aten_products,
     aten_reductions,
@@ -54,6 +56,8 @@ _DECOMPOSED = {
     "huber_loss", "leaky_relu", "lerp", "log_sigmoid_forward",
     "logaddexp", "logit", "mish", "mse_loss", "nan_to_num", "smooth_l1_loss", "softplus",
     "softshrink", "special_entr", "stack", "threshold",
+    "_prelu_kernel", "aminmax", "count_nonzero", "deg2rad", "dist", "hinge_embedding_loss",
+    "nansum", "rad2deg", "rot90", "soft_margin_loss", "trace",
 }  # fmt: skip
 
 
@@ -196,6 +200,9 @@ class Tracer(TorchDispatchMode):
                 result = decomposition_table[func](*args, **kwargs)
                 self.builder.merge_since(first)
                 return result
+            if name in _DECOMPOSED and func.__name__.startswith(f"{name}_."):  # in place
+                pure = getattr(getattr(torch.ops.aten, name), func._overloadname)
+                return args[0].copy_(pure(*args, **kwargs))
             return func.decompose(*args, **kwargs) if func.namespace == "aten" else NotImplemented
 
     def _apply(

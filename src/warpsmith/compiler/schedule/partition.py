@@ -111,7 +111,7 @@ class _Partition:
             if (stored := tails.must_store(tensor, uses)) is not None:
                 uses = [self._new_stage(definition, position)] if stored else uses
             elif not free and (tensor in self.required or self._must_store(tensor, uses)):
-                uses = self._attach(tensor, uses) or [
+                uses = self._attach(tensor, uses, copies) or [
                     self._join(definition, uses)
                     or self._join_statistics(definition, uses)
                     or self._new_stage(definition, position)
@@ -204,12 +204,14 @@ class _Partition:
             found |= peers
         return {t for t in found if self.defined[t].body.op == "reduce"}
 
-    def _attach(self, tensor: Tensor, uses: list[Use]) -> list[Use]:
+    def _attach(self, tensor: Tensor, uses: list[Use], results: Container[Tensor]) -> list[Use]:
         """Let the first kernel that needs a stored tensor compute it and write it out."""
         if not uses:
             return []
         root = min((use.root for use in uses), key=lambda root: self.stages[root].position)
         stage, own = self.stages[root], [use for use in uses if use.root == root]
+        if tensor in self.required and tensor in results and root not in results:
+            return []  # that kernel belongs to its reader's region, which would repeat the work
         too_late = self.required.get(tensor, math.inf) <= stage.position
         if too_late or not self.sizes.count(stage.axes) or self._must_store(tensor, own):
             return []
