@@ -16,7 +16,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.contraction import Contraction, contract, factors_of
 from warpsmith.compiler.algebra.draft import Draft
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import CONVOLUTION, Expr, Tensor, find
+from warpsmith.compiler.ir.nodes import CONVOLUTION, PREFIX, Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.products import as_product, as_vector_product
 
@@ -25,7 +25,10 @@ _AFFINE = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "div": (0,), "neg": (0,)
 
 
 def is_sum(expr: Expr) -> bool:
-    return expr.op == "reduce" and expr.value[0] == "sum" and expr.dtype.is_floating_point
+    """A scan is none: it is written as a sum for each result, but costs far less."""
+    if expr.op != "reduce" or not expr.dtype.is_floating_point:
+        return False
+    return expr.value[0] == "sum" and expr.value[1] != PREFIX
 
 
 def is_product(expr: Expr) -> bool:

@@ -19,7 +19,7 @@ SMALL = 2**20  # a matrix may repeat elements up to this many
 def product_of(
     draft: Draft, axes: Sequence[Expr], factors: Sequence[Expr], convolves: bool
 ) -> Expr:
-    """The sum over `axes`. It may take a convolution's schedules and precision if it `convolves`."""
+    """The sum over `axes`. It may take a convolution's form and precision if it `convolves`."""
     flat, table = draft.flat(axes)
     term = build.product(factors, factors[0].dtype)
     if not axes or len(factors) != 2 or not factor(build.substitute(term, table), flat):

@@ -1,9 +1,9 @@
 """A rough count of what definitions cost, in elements moved to or from a GPU's memory."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from warpsmith.compiler.ir import index
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor
+from warpsmith.compiler.ir.nodes import HALVES, Expr
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.convolutions import is_convolution
 from warpsmith.compiler.schedule.products import as_product
@@ -20,20 +20,24 @@ def is_gathered(load: Expr, axis: Expr, sizes: Sizes) -> bool:
 
 
 def work(definitions: Sequence[Definition], sizes: Sizes) -> float:
-    """Those that are not marked as stored are taken to be fused: only their sums count."""
+    """Those that are not marked as stored are taken to be fused, and to share what they read."""
     fused = {d.tensor for d in definitions if d.role != "stored"}
-    counted = (d for d in definitions if d.body.op == "reduce" or d.role == "stored")
-    return sum(_work(definition, fused, sizes) for definition in counted)
+    counted = [d for d in definitions if d.body.op == "reduce" or d.role == "stored"]
+    read = {
+        load.value: min(sizes.count(load.value.shape), sizes.count(load.axes))
+        for definition in counted
+        for load in definition.loads
+        if load.value not in fused
+    }
+    written = (LAUNCH + sizes.count(d.axes) for d in counted if d.role == "stored")
+    terms = (sizes.count(d.scope) / _rate(d, sizes) for d in counted)
+    return sum(read.values()) + sum(written) + sum(terms)
 
 
-def _work(definition: Definition, fused: Container[Tensor], sizes: Sizes) -> float:
-    loads, product = definition.loads, as_product(definition.body)
-    read = {x.value: min(sizes.count(x.value.shape), sizes.count(x.axes)) for x in loads}
-    total: float = sum(count for tensor, count in read.items() if tensor not in fused)
-    if definition.role == "stored":
-        total += LAUNCH + sizes.count(definition.axes)
-    gathers = product and any(is_gathered(x, definition.body.args[0], sizes) for x in loads)
-    if product is None or (gathers and not is_convolution(definition.body)):
-        return total + sizes.count(definition.scope) / PLAIN_TERMS
-    rate = HALF_TERMS if all(x.value.dtype in HALVES for x in loads) else FLOAT32_TERMS
-    return total + sizes.count(definition.scope) / rate
+def _rate(definition: Definition, sizes: Sizes) -> int:
+    body, loads = definition.body, definition.loads
+    if as_product(body) is None:
+        return PLAIN_TERMS
+    if not is_convolution(body) and any(is_gathered(load, body.args[0], sizes) for load in loads):
+        return PLAIN_TERMS
+    return HALF_TERMS if all(load.value.dtype in HALVES for load in loads) else FLOAT32_TERMS
