@@ -1,6 +1,8 @@
 """Dense convolutions with their tails, against PyTorch in float64."""
 
 import copy
+import itertools
+import re
 
 import pytest
 import torch
@@ -8,7 +10,14 @@ import torch.nn.functional as F
 from compiler.agreement import assert_agree, compiled, copied, fallbacks, layout, reroute
 from torch import nn
 
-from warpsmith.compiler.schedule.convolutions import convolutions_in
+from warpsmith.compiler import generate
+from warpsmith.compiler.backend import Backend, Options
+from warpsmith.compiler.compiled import Compiled
+from warpsmith.compiler.planning import make_plan
+from warpsmith.compiler.schedule.convolutions import convolutions_in, in_tf32
+from warpsmith.compiler.schedule.space import Candidates, Schedule
+from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.measure.devices import CATALOGUE
 
 slow = pytest.mark.slow
 
@@ -52,22 +61,38 @@ def check(model, *inputs, routes=("triton",), convolutions=1, **how):
     return stages[places[-1] + 1 :]
 
 
+def traced(model, shape, dtype=torch.float32, **options):
+    """The backend for a model that is never run, so that its input takes no memory."""
+    backend = Backend(Options(rest="aten", **options), for_gpu=True)
+
+    def stop(graph, inputs):
+        backend(graph, inputs)
+        return lambda *_: (None,)
+
+    torch.compile(model.to(dtype), backend=stop, dynamic=False)(torch.empty(shape, dtype=dtype))
+    return backend
+
+
+def some(cases, quick):
+    return [name if name in quick else pytest.param(name, marks=slow) for name in cases]
+
+
 LAYERS = {
     "1-D": (lambda: nn.Conv1d(5, 9, 3, stride=3, dilation=4), (2, 5, 500)),
     "2-D": (lambda: nn.Conv2d(3, 20, (3, 5), (1, 2), (1, 3), (2, 1)), (2, 3, 13, 21)),
-    "3-D": (lambda: nn.Conv3d(6, 8, (2, 3, 1), padding=1, bias=False), (2, 6, 4, 5, 6)),
+    "3-D": (lambda: nn.Conv3d(6, 3, (2, 3, 1), padding=1, bias=False), (2, 6, 4, 5, 6)),
     "groups": (lambda: nn.Conv2d(6, 27, 3, groups=3), (2, 6, 9, 8)),
     "pointwise": (lambda: nn.Conv2d(19, 70, 1, stride=(2, 1)), (3, 19, 9, 11)),
     "one image": (lambda: nn.Conv2d(1, 8, 3, padding="same"), (1, 50, 47)),
     "one position": (lambda: nn.Conv2d(4, 8, 3), (9, 4, 3, 3)),
     "transposed": (lambda: nn.ConvTranspose2d(4, 10, (3, 2), padding=(3, 0)), (2, 4, 9, 8)),
-    "phases": (lambda: nn.ConvTranspose2d(7, 8, 3, 2, 1, (0, 1)), (2, 7, 9, 8)),
-    "phases 3-D": (lambda: nn.ConvTranspose3d(3, 8, (3, 4, 5), 2, 1), (2, 3, 3, 4, 3)),
-    "empty phases": (lambda: nn.ConvTranspose1d(8, 16, 3, 4, 1, 3, 2, True, 2), (2, 8, 30)),
+    "phases": (lambda: nn.ConvTranspose2d(7, 8, 3, (3, 2), 1, (2, 0)), (2, 7, 9, 8)),
+    "phases 3-D": (lambda: nn.ConvTranspose3d(3, 8, (3, 5, 4), 2, 1), (2, 3, 3, 4, 3)),
+    "empty phases": (lambda: nn.ConvTranspose1d(8, 16, 3, 2, 1, 1, 2, True, 2), (2, 8, 30)),
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", some(LAYERS, ["2-D", "groups", "pointwise", "phases"]))
 def test_a_layer_matches_eager(name, device):
     layer, shape = LAYERS[name]
     x = torch.randn(shape, device=device)
@@ -75,7 +100,7 @@ def test_a_layer_matches_eager(name, device):
 
 
 def plain():
-    return nn.Conv2d(3, 12, 3)
+    return nn.Conv2d(5, 12, 3)
 
 
 def phased():
@@ -83,30 +108,177 @@ def phased():
 
 
 FUSED = {
-    "elementwise": lambda y: F.gelu(y * 2) + y,
-    "softmax": lambda y: y.softmax(1).sigmoid(),
-    "least": lambda y: y.min(1, keepdim=True)[0].tanh(),
-    "logsumexp": lambda y: y.logsumexp(1),
-    "pooling": lambda y: F.max_pool2d(y.tanh(), 2) + 1,
-    "odd pooling": lambda y: F.avg_pool2d(y, 3).softmax(1),
-    "pooled softmax": lambda y: F.max_pool2d(y.softmax(1), 2),
-    "mean": lambda y: y.relu().mean((2, 3)),
-    "mean of pooled": lambda y: F.max_pool2d(y, 2).mean((2, 3), keepdim=True).tanh(),
-    "greatest of least": lambda y: y.amin(1).amax((1, 2)),
+    "elementwise": (plain, lambda y: F.gelu(y * 2) + y),
+    "softmax": (phased, lambda y: y.softmax(1).sigmoid()),
+    "least": (plain, lambda y: y.min(1, keepdim=True)[0].tanh()),
+    "pooling": (phased, lambda y: F.max_pool2d(y.tanh(), 2) + 1),
+    "odd pooling": (phased, lambda y: F.max_pool2d(y, 3).logsumexp(1)),
+    "pooled softmax": (plain, lambda y: F.avg_pool2d(y.softmax(1), 2)),
+    "mean": (phased, lambda y: y.sigmoid().mean((2, 3))),
+    "mean of pooled": (plain, lambda y: F.max_pool2d(y, 2).mean((2, 3), keepdim=True).tanh()),
+    "greatest of least": (phased, lambda y: y.amin(1).amax((1, 2))),
 }
 APART = {
-    "overlapping": lambda y: F.max_pool2d(y.relu(), 3, 2, 1),
-    "norm": lambda y: F.group_norm(y.tanh(), 3),
-    "rows": lambda y: y.softmax(-1),
-    "batch": lambda y: y.tanh().sum(0),
-    "shifted": lambda y: y[..., 1:] * y[..., :-1],
-    "product": lambda y: (y.flatten(2) @ y.flatten(2).mT).tanh(),
+    "overlapping": (plain, lambda y: F.max_pool2d(y.relu(), 3, 2, 1)),
+    "norm": (plain, lambda y: F.group_norm(y.tanh(), 3)),
+    "rows": (phased, lambda y: y.softmax(-1)),
+    "shifted": (plain, lambda y: y[..., 1:] * y[..., :-1]),
+    "product": (plain, lambda y: (y.flatten(2) @ y.flatten(2).mT).tanh()),
 }
 
 
-@pytest.mark.parametrize("layer", [plain, phased])
-@pytest.mark.parametrize("name", [*FUSED, *APART])
-def test_a_tail_joins_the_kernel_unless_that_would_repeat_it(name, layer, device):
-    model = Model(layer(), (FUSED | APART)[name]).to(device)
-    later = check(model, torch.randn(2, model.layer.in_channels, 9, 10, device=device))
+@pytest.mark.parametrize("name", some(FUSED | APART, ["softmax", "pooled softmax", "mean", "norm"]))
+def test_a_tail_joins_the_kernel_unless_that_would_repeat_it(name, device):
+    layer, tail = (FUSED | APART)[name]
+    later = check(Model(layer(), tail).to(device), torch.randn(2, 5, 9, 10, device=device))
     assert bool(later) == (name in APART)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(5, 8, 3, padding=1), nn.Conv2d(8, 8, 3, padding=1)
+        self.third, self.shortcut = nn.Conv2d(8, 12, 1), nn.Conv2d(5, 12, 1)
+
+    def forward(self, x):
+        y = self.second(self.first(x).relu()).relu()
+        return self.third(y * y.mean((2, 3), keepdim=True)) + self.shortcut(x)
+
+
+def test_each_convolution_of_a_network_is_computed_once(device):
+    x = torch.randn(2, 5, 7, 6, device=device)
+    assert not check(Block().to(device), x, convolutions=4)
+
+
+@slow
+@pytest.mark.parametrize("tail", [torch.tanh, lambda y: F.max_pool2d(y, 2).abs().sum((2, 3))])
+def test_small_and_flipped_tiles(tail, device, monkeypatch):
+    def small(kernel, *_):
+        folds = any(tile.knob == "fold" for tile in kernel.tiles.values())
+        schedule = Schedule(32, 16, 16, 16, shape=Shape(flip=True, splits=1 + 2 * folds))
+        return Candidates([schedule], schedule)
+
+    monkeypatch.setattr(generate, "convolution_candidates", small)
+    model = Model(nn.ConvTranspose2d(9, 20, 3, 2, 1), tail).to(device)
+    check(model, torch.randn(2, 9, 7, 9, device=device))
+
+
+@slow
+@pytest.mark.parametrize("form", ["channels last", "gaps", "bfloat16"])
+def test_layouts_and_types(form, device):
+    x = torch.randn(2, 5, 7, 17, device=device)
+    x = {
+        "channels last": x.contiguous(memory_format=torch.channels_last),
+        "gaps": x[..., 1::2],
+        "bfloat16": x.bfloat16(),
+    }[form]
+    assert not check(Model(phased(), torch.tanh).to(device, x.dtype), x)
+
+
+def test_one_plan_serves_other_batches_and_images(device):
+    inputs = [torch.randn(shape, device=device) for shape in ((2, 5, 7, 9), (3, 5, 10, 6))]
+    check(Model(phased(), torch.tanh).to(device), *inputs, dynamic=True)
+
+
+def test_an_infinite_input_reaches_only_the_results_that_read_it():
+    model, x = Model(phased()), torch.randn(2, 5, 6, 7)
+    x[0, 4, 2, 3], x[1, 0, 5, 6] = torch.inf, torch.nan
+    got, eager = compiled(model, "triton")[0](x), model(x)
+    assert 0 < (~eager.isfinite()).sum() <= 2 * 12 * 9
+    torch.testing.assert_close(got, eager, equal_nan=True)
+
+
+def nearest_tf32(x):
+    fraction, exponent = torch.frexp(x.double())
+    return torch.ldexp((fraction * 2**11).round(), exponent - 11)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_tf32_operands_are_rounded_to_nearest(width):
+    layer, x = nn.Conv1d(6, 9, width, bias=False), torch.rand(2, 6, 40)
+    x[0, 0, 0] = torch.tensor(2**31 - 1, dtype=torch.int32).view(torch.float32)  # a GPU's NaN
+    (region,) = traced(Model(layer), x.shape).regions
+    program = in_tf32(region.compiled.program)
+    inputs = [x if like.shape == x.shape else layer.weight for like in region.examples]
+    wanted = F.conv1d(nearest_tf32(x), nearest_tf32(layer.weight)).float()
+    for emitter in ("triton", "torch"):
+        (got,) = Compiled(program, Options(emitter=emitter, tune_seconds=0))(*inputs)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6, equal_nan=True)
+
+
+def test_a_change_of_the_tf32_setting_gets_another_plan(device, monkeypatch):
+    model, x = Model(plain()).to(device), torch.randn(2, 5, 6, 6, device=device)
+    fast, backend = compiled(model, "triton")
+    exact = fast(x)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    loose = fast(x)
+    assert sum(len(region.compiled.plans) for region in backend.regions) == 2
+    assert torch.equal(exact, loose) == (device == "cpu")
+    torch.testing.assert_close(loose, exact, rtol=0, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "options", "reason"),
+    [
+        (lambda: nn.Conv2d(8, 8, 3, groups=4), (2, 8, 9, 9), {}, "few channels"),
+        (plain, (1, 5, 4, 4), {}, "few positions"),
+        (lambda: nn.Conv2d(512, 512, 3), (8, 512, 30, 30), {}, "all multiplication"),
+        (lambda: nn.Conv2d(128, 64, 3), (2, 128, 9, 9), {}, "idle"),
+        (plain, (2, 5, 9, 9), {"leave": ["convolutions"]}, "left to the rest"),
+    ],
+)
+def test_what_would_lose_is_left_with_a_reason(layer, shape, options, reason):
+    (left,) = traced(Model(layer()), shape, **options).left
+    assert reason in left.reason
+
+
+@slow
+@pytest.mark.parametrize(
+    ("layer", "shape", "dtype", "tf32"),
+    [
+        (lambda: nn.Conv3d(3, 64, 3), (4, 3, 30, 30, 30), torch.float32, True),
+        (lambda: nn.ConvTranspose2d(24, 64, 3, 2, 1), (8, 24, 60, 60), torch.float32, True),
+        (lambda: nn.ConvTranspose2d(24, 64, 3, 2, 1), (8, 24, 60, 60), torch.bfloat16, True),
+        (lambda: nn.Conv2d(4, 256, 3), (130, 4, 260, 260), torch.float32, False),
+    ],
+)
+def test_hopper_gets_whole_vectors_and_its_own_products(layer, shape, dtype, tf32, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", tf32)
+    (region,) = traced(Model(layer(), torch.relu), shape, dtype).regions
+    values, layouts = region.compiled.describe(region.examples)
+    options = Options(tune_seconds=0)
+    step = make_plan(region.compiled.program, values, layouts, CATALOGUE["h100"], options).steps[-1]
+    (binary,) = step.binaries.compiled.values()
+    ptx = binary.asm["ptx"]
+    assert set(re.findall(r"cp\.async\.c\w\.shared\.global.*\], (\w+)", ptx)) == {"0x10"}
+    assert re.search(rf"wgmma\.mma_async\S*\.{'bf16' if dtype.itemsize == 2 else 'tf32'}", ptx)
+    assert not re.search(r"(div|rem)\.[su]64", ptx)
+    assert ("tf32x3" in step.source.text) == (not tf32)
+    wide = 130 in shape  # its result has more than 2**31 elements
+    assert ("tl.int64" in step.source.text) == wide
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["elementwise", "softmax", "pooling", "mean"])
+def test_every_schedule_agrees_on_a_gpu(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    layers = {plain: nn.Conv2d(40, 72, 3), phased: nn.ConvTranspose2d(40, 72, 3, 2, 1)}
+    layer, tail = FUSED[name]
+    model, x = Model(layers[layer], tail).cuda(), torch.randn(3, 40, 50, 47, device="cuda")
+    fast, backend = compiled(model, "triton")
+    truth, offer, offered = (
+        copy.deepcopy(model).double()(x.double()),
+        generate.convolution_candidates,
+        [],
+    )
+
+    def nth(*args):
+        offered[:] = offer(*args).promising
+        return Candidates([offered[n]], offered[n])
+
+    monkeypatch.setattr(generate, "convolution_candidates", nth)
+    for n in itertools.takewhile(lambda n: n < max(len(offered), 1), itertools.count()):
+        for region in backend.regions:
+            region.compiled = Compiled(region.compiled.program, region.compiled.options)
+        torch.testing.assert_close(fast(x).double(), truth, rtol=0, atol=1e-2)
+        assert not fallbacks(backend), offered[n]

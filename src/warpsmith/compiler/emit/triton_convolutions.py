@@ -11,6 +11,7 @@ from warpsmith.compiler.emit import triton_emitter
 from warpsmith.compiler.emit.index_width import LIMIT, magnitude
 from warpsmith.compiler.emit.source import Source, Value
 from warpsmith.compiler.emit.triton_emitter import TritonEmitter
+from warpsmith.compiler.emit.triton_ops import narrowed
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import CONVOLUTION_TF32, Expr, postorder
 from warpsmith.compiler.schedule.convolution_tiling import PAIR
@@ -63,7 +64,7 @@ class ConvolutionEmitter(TritonEmitter):
     def store(self, target: Expr, value: Value) -> None:
         """A pair's store is the last statement, so it may give the rows another meaning."""
         if PAIR in target.axes:
-            rows = next(axis for axis in value.dims if self.kernel.tiles[axis].knob == "rows")
+            rows = next(filter(self._is_rows, value.dims))
             name, size = rows.value, self.block(rows)
             shape = [f"2 * {size}" if axis is rows else self.block(axis) for axis in value.dims]
             turned = ".permute(0, 2, 1)" if rows is value.dims[0] else ""
@@ -71,7 +72,34 @@ class ConvolutionEmitter(TritonEmitter):
             self.line(f"{name} = {name}_start + tl.arange(0, 2 * {size}) // 2")
             self.line(f"{name}_inside = {name} < {self.length(rows)}")
             self.values = {PAIR: self.fresh(f"tl.arange(0, 2 * {size}) % 2", (rows,))}
+        elif self._hides_order(target):
+            # Triton then lays its threads along either dimension, depending on its release.
+            pointer, mask = self._pointer(target)
+            shape, turned = self._shape(pointer.dims), self._is_rows(pointer.dims[0])
+            tiles = pointer.text, narrowed(self.align(value, pointer.dims), target.value.dtype)
+            count = " * ".join(map(self.block, pointer.dims))
+            flat = (
+                f"tl.broadcast_to({tile}, {shape}){'.trans()' * turned}.reshape({count})"
+                for tile in (*tiles, *mask.split("mask=")[1:])
+            )
+            self.line(f"tl.store({', '.join(self.fresh(tile).text for tile in flat)})")
+            return
         super().store(target, value)
+
+    def _is_rows(self, axis: Expr) -> bool:
+        return self.kernel.tiles[axis].knob == "rows"
+
+    def _hides_order(self, target: Expr) -> bool:
+        """Whether positions lie closest in memory, though no two are certain to be neighbours."""
+        dims = self.kernel.dims(target.axes)
+        steps = index.linear(self.sizes.address(target))
+        tiled = [part for part in steps if part and not part.axes.isdisjoint(dims)]
+        if len(dims) < 2 or not tiled:
+            return False
+        part = min(tiled, key=lambda part: abs(self.sizes(steps[part])))
+        even = part.op == "mod" and part.args[1].op == "const" and part.args[1].value % 2 == 0
+        plain = steps[part] is build.ONE and (part.op == "axis" or even)
+        return not plain and any(map(self._is_rows, self.kernel.dims(part.axes)))
 
     def _pointer(self, access: Expr) -> tuple[Value, str]:
         condition, self.condition = self.condition, None

@@ -14,11 +14,11 @@ from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import Shape, power_of_two
 from warpsmith.measure.devices import Device
 
-MOST_CANDIDATES = 8
+MOST_CANDIDATES = 10
 SHORT_SUM = 256  # terms; with fewer, storing the results takes longer than computing them
 MOST_HELD = 128  # accumulators for each thread
 GROUP_ROWS = 64  # of one warpgroup's product
-TALLEST = 256
+TALLEST = 256  # rows of one warpgroup
 
 
 class _Tile(NamedTuple):
@@ -27,7 +27,7 @@ class _Tile(NamedTuple):
     step: int  # bytes along the sum
     warps: int
     stages: int  # with one, loads pass through L1, where neighbouring taps find them again
-    flip: bool = False
+    flip: bool = False  # see `Shape`
 
 
 # Most leave room for several blocks on a processor, so that one stores while another multiplies.
@@ -81,7 +81,9 @@ def _fitted(
     windows = sum(own == ONE_BY_ONE for own in kernel.tiles.values())
     pairs = 1 + bool(find(kernel.exprs(), "pair"))
     held = width * power_of_two(pairs * (1 + min(windows, 3)) + three_passes)
-    rows = min(max(tile.results // held, GROUP_ROWS), TALLEST) * groups
+    # A tall tile that fills the registers is left none for its tail, unless it is flipped.
+    tallest = TALLEST if tile.flip or held < GROUP_ROWS else TALLEST // 2
+    rows = min(max(tile.results // held, GROUP_ROWS), tallest) * groups
     if tile.flip:
         rows = min(rows, TALLEST)
         if width < GROUP_ROWS * groups or rows < 2 * GROUP_ROWS:
