@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import math
+import re
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,9 +15,13 @@ from compiler.pipelined import FEW
 
 from warpsmith.compiler import generate, planning
 from warpsmith.compiler.backend import Backend, Options
+from warpsmith.compiler.emit import triton_runtime
+from warpsmith.compiler.listing import list_model
 from warpsmith.compiler.schedule.pieces import plain_products
+from warpsmith.compiler.schedule.product_costs import DEPTH
 from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule
 from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.measure.devices import named
 
 PIECES = Shape(pieces=True)
 PLAIN = Pipeline(2, overlap=False, alternate=False)
@@ -72,12 +78,12 @@ def negated(a, b):
     return -(a @ b)
 
 
-def assert_accurate(got, a, b):
+def assert_accurate(got, a, b, tolerance=2**-21):
     """Each result within a few roundings of its own terms, and no others' size hides an error."""
     truth, terms = -(a.double() @ b.double()), a.double().abs() @ b.double().abs()
     finite = terms.isfinite()
     assert torch.equal(got[~finite].nan_to_num(7), truth[~finite].float().nan_to_num(7))
-    assert ((got - truth).abs() <= 2**-21 * terms + 2**-146)[finite].all()
+    assert ((got - truth).abs() <= tolerance * terms + 2**-146)[finite].all()
 
 
 def layer(x, weight, bias):
@@ -195,3 +201,76 @@ def test_a_plan_serves_other_sizes(route):
     for rows, depth, columns in ((70, 50, 40), (33, 64, 65), (130, 37, 21)):
         a, b = torch.rand(rows, depth), torch.rand(depth, columns)
         assert_accurate(run(a, b), a, b)
+
+
+def chopped(values, largest, bits):
+    place = np.ldexp(1.0, np.frexp(largest)[1] - bits)
+    return np.trunc(values / place) * place
+
+
+def on_tensor_cores(terms):
+    """A model: 16 terms and the total are cut to 26 bits of the largest, and their sum to 24."""
+    total = np.zeros(terms.shape[:-1])
+    for start in range(0, terms.shape[-1], 16):
+        parts = np.concatenate([total[..., None], terms[..., start : start + 16]], -1)
+        total = chopped(parts, abs(parts).max(-1, keepdims=True), 26).sum(-1)
+        total = chopped(total, total, 24)
+    return total
+
+
+def test_the_large_term_leaves_the_tensor_cores_before_truncation_shows():
+    """Interpreters round to nearest, so only a model can show the bias of positive terms."""
+    a, b = np.random.default_rng(0).random((2, 64, 4096)).astype(np.float16).astype(float)
+    terms = a * b
+
+    def error(parts):
+        total = np.cumsum(parts, -1, np.float32)[:, -1]
+        return np.sqrt(np.mean((total / terms.sum(-1) - 1) ** 2))
+
+    def every(depth):
+        return error(on_tensor_cores(terms.reshape(64, -1, depth)))
+
+    assert every(DEPTH) < error(terms) / 2
+    assert every(4096) > error(terms) * 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "streams"), [(2048, False), (128, True)])
+def test_large_layers_compile_to_16_bit_pipelines(rows, streams, monkeypatch):
+    monkeypatch.setattr(triton_runtime, "_binaries", binaries := {})
+    inputs = [torch.empty(shape) for shape in ((rows, 8192), (8192, 8192), (8192,))]
+    (listing,) = list_model(torch.nn.functional.linear, inputs, named("h100"))
+    (main,) = (kernel for kernel in listing.kernels if "float16 pieces" in kernel.why)
+    assert (main.emitter, "as it is read" in main.why) == ("hopper", streams)
+    (ptx,) = (binary.asm["ptx"] for binary in binaries.values() if binary.name == main.name)
+    assert set(re.findall(r"wgmma\.mma_async\S*\.(m64\S+)", ptx)) == {"m64n128k16.f32.f16.f16"}
+    assert "cp.async.bulk.tensor" in ptx
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [130, 1030])
+def test_every_schedule_on_offer_is_accurate_on_a_gpu(rows):
+    """Positive terms show truncation. Other blocks meet infinities and a wide spread."""
+    a, b = torch.rand(rows, 4100, device="cuda"), torch.rand(4100, 4100, device="cuda").T
+    a[-1, 0], b[0, :-1], b[4000, -1], a[0, 4000] = 1e15, 0, math.inf, 0
+    original, offered = generate.Generator.candidates, []
+
+    def noting(self, fused, may_split=True):
+        found = original(self, fused, may_split)
+        offered.extend(found.promising * any(s.shape.pieces for s in found.promising))
+        return found
+
+    def result():
+        backend = Backend(Options(rest="aten", choices={"label": next(LABELS)}))
+        torch.compiler.reset()
+        with torch.no_grad():
+            return torch.compile(negated, backend=backend)(a, b)
+
+    with mock.patch.object(generate.Generator, "candidates", noting):
+        result()
+    # The first of each way and emitter, `tf32x3` among them.
+    kinds = {(s.shape.pieces, s.shape.stream, s.pipeline is None): s for s in reversed(offered)}
+    assert len(kinds) > 1
+    for schedule in kinds.values():
+        with always(schedule):
+            assert_accurate(result(), a, b, 2**-17)
