@@ -25,10 +25,12 @@ from warpsmith.measure.devices import Device
 
 ALIGNMENT = 64  # a piece's length is a multiple of this, so that its loads can be wide
 FEWEST_PIECES = 4  # pieces are read twice, which fewer would not repay
+ENOUGH, PLENTY = 6, 32  # warps on each processor, to keep its share of memory busy
 # (elements, warps, stages), for rows that are contiguous.
 _ALONG = ((2048, 4, 1), (4096, 8, 1), (512, 1, 1), (1024, 4, 1), (2048, 4, 3), (16384, 16, 1))
-# (rows, steps, warps), for rows that lie side by side. Wide tiles leave a scan to one thread.
-_ACROSS = ((128, 16, 1), (512, 8, 4), (128, 32, 4), (32, 128, 4), (32, 512, 16))
+# (rows, steps, warps, stages), for rows that lie side by side. No two warps share a row: Triton
+# would pass every element through shared memory many times.
+_ACROSS = ((32, 32, 1, 1), (32, 32, 1, 3), (128, 8, 1, 1), (128, 8, 1, 4), (512, 8, 4, 1))
 
 
 def _scanned(fused: Fused) -> Expr:
@@ -137,17 +139,18 @@ def scan_candidates(fused: Fused, sizes: Sizes, device: Device, may_split: bool)
     length, count = sizes(axis), sizes.count(row for row in fused.axes if row is not axis)
     # A piece's total would need the offset of the scan inside it.
     may_split &= not any(has_scan(found.args) for found in find(fused.values, "scan"))
-    whole, split = [], []
-    for schedule in dict.fromkeys(_options(fused, sizes, length, count)):
-        whole.append(schedule)
-        warps = -(-count // schedule.rows) * schedule.warps
-        pieces = min(32 * device.processors // warps, length // (2 * schedule.fold))
-        if may_split and pieces >= FEWEST_PIECES:
-            split.append(schedule.reshaped(splits=pieces))
-    if split:  # whole rows then want the largest tiles, and suffice if most processors get some
-        whole = sorted(whole, key=lambda schedule: -schedule.warps / schedule.rows)[:2]
-        fills = 2 * count >= whole[0].rows * device.processors
-        whole = [*whole, *split[:4]] if fills else [*split[:4], *whole]
+
+    def warps(schedule: Schedule) -> float:
+        """For each processor, if rows stay whole."""
+        return -(-count // schedule.rows) * schedule.warps / device.processors
+
+    whole, split = list(dict.fromkeys(_options(fused, sizes, length, count))), []
+    for schedule in whole if may_split else ():
+        pieces = min(int(PLENTY / warps(schedule)), length // (2 * schedule.fold))
+        split += [schedule.reshaped(splits=pieces)] * (pieces >= FEWEST_PIECES)
+    if split:
+        whole = sorted(whole, key=warps, reverse=True)[:3]
+        whole = [*whole, *split[:3]] if warps(whole[0]) >= ENOUGH else [*split[:4], *whole[:2]]
     return Candidates(whole, Schedule(1, fold=128))
 
 
@@ -160,6 +163,7 @@ def _options(fused: Fused, sizes: Sizes, length: int, count: int) -> Iterator[Sc
             shape = Shape(stages=stages if fold < length else 1)
             yield Schedule(elements // fold, fold=fold, warps=warps, shape=shape)
         return
-    for rows, steps, warps in _ACROSS:
+    for rows, steps, warps, stages in _ACROSS:
         fold = min(rows * steps // min(rows, power_of_two(count)), power_of_two(length))
-        yield Schedule(rows * steps // fold, fold=fold, warps=warps)
+        shape = Shape(stages=stages if fold < length else 1)
+        yield Schedule(rows * steps // fold, fold=fold, warps=warps, shape=shape)

@@ -81,7 +81,12 @@ def is_window(expr: Expr, sizes: Sizes) -> bool:
     if expr.op != "reduce" or not unrolls(expr) or expr.dtype != torch.float32:
         return False
     axis, term = expr.args
-    if not any((axis in a.axes) != (axis in b.axes) for a, b in slides_in([term], sizes)):
+    found = slides_in([term], sizes)
+    if not any((axis in a.axes) != (axis in b.axes) for a, b in found):
+        return False
+    # Adaptive windows start at uneven steps, and a run would have to take all of them.
+    starts = (part for slide in found for part in slide if axis not in part.axes)
+    if expr.value[1] == WINDOW and any(part.op == "floordiv" for part in starts):
         return False
     product = as_product(expr)
     return product is None or min(map(sizes.count, product.sides)) <= NARROW
