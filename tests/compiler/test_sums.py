@@ -8,10 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiler.agreement import assert_like_eager, compiled, faults_of, from_source, reroute
+from compiler.test_targets import binaries, spilled_bytes  # noqa: F401
 
 from warpsmith.compiler.algebra import simplify
 from warpsmith.compiler.backend import Backend, Options, watch_regions
 from warpsmith.compiler.ir.program import closure
+from warpsmith.compiler.listing import list_model
+from warpsmith.measure.devices import named
 
 slow = pytest.mark.slow
 ROUTES = ("triton", "torch", "evaluator")  # the first decides which families are read
@@ -222,6 +225,19 @@ def test_what_is_not_finite_spoils_the_same_results(text, at_any_size):
             finite = eager.isfinite()
             torch.testing.assert_close(got[finite], eager[finite], atol=2e-3, rtol=1e-3)
             reroute(backend, "torch")
+
+
+@slow
+def test_windows_are_summed_in_one_reading_of_whole_vectors(binaries, tmp_path):  # noqa: F811
+    def model(x, w):
+        return F.conv3d(x, w, padding=1).mean(2)
+
+    inputs = [torch.empty(8, 16, 32, 64, 64), torch.empty(64, 16, 3, 3, 3)]
+    (listing,) = list_model(model, inputs, named("h100"))
+    first, *_, last = listing.kernels
+    assert first.source.count("tl.load") == 1 and "a convolution" in last.why
+    assert "ld.global.v4" in next(iter(binaries)).asm["ptx"]
+    assert max(spilled_bytes(binary, tmp_path) for binary in binaries) <= 32
 
 
 def random_sum(rng):
