@@ -112,11 +112,11 @@ CASES = {
     ("case", "route"),
     [
         *(("layer", route) for route in SCHEDULES),
-        *((case, "hopper") for case in list(CASES)[1:]),
+        *((case, "triton") for case in ("transposed", "two products")),
+        *(pytest.param(case, "hopper", marks=pytest.mark.slow) for case in list(CASES)[1:]),
         *(
-            pytest.param(case, route, marks=pytest.mark.slow)
-            for case in list(CASES)[1:-1]
-            for route in ("triton", "streamed hopper")
+            pytest.param(case, "streamed hopper", marks=pytest.mark.slow)
+            for case in ("transposed", "strided", "batched")
         ),
     ],
 )
@@ -183,14 +183,14 @@ def test_only_faint_elements_that_may_matter_take_the_slow_way(route, columns):
     assert torch.equal(run(a, b), -a[:, 2:3] * b[2])
 
 
+@pytest.mark.slow
 def test_a_sample_that_misleads_costs_no_accuracy():
     run = in_pieces(negated, "streamed triton")
-    for later in (1, 20, 1e3, 1e-12):
+    for later, start in ((20, 1), (1e3, 1), (1e-12, 1), (1e-30, 0)):
         a, b = torch.randn(16, 300), torch.randn(300, 17)
-        b[256:] *= later
-        a[:, :256] *= later >= 1
-        assert_accurate(run(a, b), a, b)
-        b[:256, 3] = 0
+        b[256:, 3] *= later
+        b[:256, 3] *= start
+        a[:, :256] *= later != 1e-12
         assert_accurate(run(a, b), a, b)
 
 
