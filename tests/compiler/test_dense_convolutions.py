@@ -163,6 +163,25 @@ def test_small_and_flipped_tiles(tail, device, monkeypatch):
     check(model, torch.randn(2, 9, 7, 9, device=device))
 
 
+@pytest.fixture
+def direct(monkeypatch):
+    """Only schedules that skip the input's packed copy."""
+    offer = generate.convolution_candidates
+
+    def only(*args):
+        first, *_ = (schedule for schedule in offer(*args).promising if schedule.shape.direct)
+        return Candidates([first], first)
+
+    monkeypatch.setattr(generate, "convolution_candidates", only)
+
+
+@pytest.mark.usefixtures("direct")
+@pytest.mark.parametrize("name", some(["2-D", "groups", "phases"], ["phases"]))
+def test_the_packed_copy_can_be_skipped(name, device):
+    layer, shape = LAYERS[name]
+    check(Model(layer()).to(device), torch.randn(shape, device=device))
+
+
 @slow
 @pytest.mark.parametrize("form", ["channels last", "gaps", "bfloat16"])
 def test_layouts_and_types(form, device):
@@ -193,14 +212,16 @@ def nearest_tf32(x):
     return torch.ldexp((fraction * 2**11).round(), exponent - 11)
 
 
-@pytest.mark.parametrize("width", [1, 3])
-def test_tf32_operands_are_rounded_to_nearest(width):
-    layer, x = nn.Conv1d(6, 9, width, bias=False), torch.rand(2, 6, 40)
+@pytest.mark.parametrize(("width", "skips"), [(1, False), (3, False), (3, True)])
+def test_tf32_operands_are_rounded_to_nearest(width, skips, request):
+    if skips:
+        request.getfixturevalue("direct")
+    layer, x = nn.Conv1d(6, 9, width, padding=width // 2, bias=False), torch.rand(2, 6, 40)
     x[0, 0, 0] = torch.tensor(2**31 - 1, dtype=torch.int32).view(torch.float32)  # a GPU's NaN
     (region,) = traced(Model(layer), x.shape).regions
     program = in_tf32(region.compiled.program)
     inputs = [x if like.shape == x.shape else layer.weight for like in region.examples]
-    wanted = F.conv1d(nearest_tf32(x), nearest_tf32(layer.weight)).float()
+    wanted = F.conv1d(nearest_tf32(x), nearest_tf32(layer.weight), padding=width // 2).float()
     for emitter in ("triton", "torch"):
         (got,) = Compiled(program, Options(emitter=emitter, tune_seconds=0))(*inputs)
         torch.testing.assert_close(got, wanted, rtol=0, atol=1e-6, equal_nan=True)

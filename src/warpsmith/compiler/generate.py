@@ -18,6 +18,7 @@ from warpsmith.compiler.emit.source import Source
 from warpsmith.compiler.emit.torch_emitter import emit_torch
 from warpsmith.compiler.emit.triton_convolutions import emit_triton
 from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.schedule.convolution_operands import Convolved
 from warpsmith.compiler.schedule.convolution_space import convolution_candidates
 from warpsmith.compiler.schedule.convolution_tiling import lower_convolution
 from warpsmith.compiler.schedule.convolutions import convolutions_in
@@ -88,7 +89,7 @@ class Generator:
     def torch_steps(self, fused: Fused, role: str = "") -> list[Step]:
         if isinstance(fused, Sweep):
             return [step for stage in fused.stages for step in self.torch_steps(stage)]
-        parts = [fused]
+        parts = [fused.copy, fused] if isinstance(fused, Convolved) and fused.copy else [fused]
         if has_windows(fused, self.sizes):
             with contextlib.suppress(Unsupported):
                 parts = [dataclasses.replace(part, columns=None) for part in fused.parts()]
@@ -163,7 +164,9 @@ class Generator:
     def triton_candidates(self, fused: Fused, may_split: bool = True) -> Candidates:
         if convolutions_in(fused.values):
             kernel = self._lowered(fused, Shape()).kernel
-            return convolution_candidates(kernel, self.sizes, self.device)
+            return convolution_candidates(
+                kernel, self.sizes, self.device, isinstance(fused, Convolved)
+            )
         if isinstance(fused, Sweep):
             return sweep_candidates(self._lowered(fused, Shape()).kernel, self.sizes, self.device)
         if has_scan(fused.values):

@@ -17,6 +17,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
+from warpsmith.compiler.schedule.convolution_operands import join_copies
 from warpsmith.compiler.schedule.convolutions import allows_tf32, in_tf32
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
@@ -141,6 +142,8 @@ def _schedule(
     if emitter in ("triton", "cuda"):
         start = picking(plan.fused, stored_anyway)
         plan.fused[start:] = join_sweeps(plan.fused[start:], plan.program.outputs, plan.sizes)
+    if emitter != "torch":
+        plan.fused = join_copies(plan.fused)
     search = Search(generator, options, known)
     for fused in plan.fused:
         plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)

@@ -31,7 +31,7 @@ def emit_triton(
 
 
 class ConvolutionEmitter(TritonEmitter):
-    """It also prints the nodes `masked` and `pair` of `schedule/convolution_tiling.py`."""
+    """It also prints the nodes `masked` and `pair` of `schedule/convolution_*.py`."""
 
     leaves = (*TritonEmitter.leaves, "masked")
     condition: Value | None = None
@@ -62,29 +62,35 @@ class ConvolutionEmitter(TritonEmitter):
         return self.load(expr.args[1])
 
     def store(self, target: Expr, value: Value) -> None:
-        """A pair's store is the last statement, so it may give the rows another meaning."""
         if PAIR in target.axes:
-            rows = next(filter(self._is_rows, value.dims))
-            name, size = rows.value, self.block(rows)
-            shape = [f"2 * {size}" if axis is rows else self.block(axis) for axis in value.dims]
-            turned = ".permute(0, 2, 1)" if rows is value.dims[0] else ""
-            value = self.fresh(f"{value.text}{turned}.reshape({', '.join(shape)})", value.dims)
-            self.line(f"{name} = {name}_start + tl.arange(0, 2 * {size}) // 2")
-            self.line(f"{name}_inside = {name} < {self.length(rows)}")
-            self.values = {PAIR: self.fresh(f"tl.arange(0, 2 * {size}) % 2", (rows,))}
+            super().store(target, self._interleaved(value))
         elif self._hides_order(target):
-            # Triton then lays its threads along either dimension, depending on its release.
-            pointer, mask = self._pointer(target)
-            shape, turned = self._shape(pointer.dims), self._is_rows(pointer.dims[0])
-            tiles = pointer.text, narrowed(self.align(value, pointer.dims), target.value.dtype)
-            count = " * ".join(map(self.block, pointer.dims))
-            flat = (
-                f"tl.broadcast_to({tile}, {shape}){'.trans()' * turned}.reshape({count})"
-                for tile in (*tiles, *mask.split("mask=")[1:])
-            )
-            self.line(f"tl.store({', '.join(self.fresh(tile).text for tile in flat)})")
-            return
-        super().store(target, value)
+            self._store_flat(target, value)
+        else:
+            super().store(target, value)
+
+    def _interleaved(self, pair: Value) -> Value:
+        """A pair's store is the last statement, so it may give the rows another meaning."""
+        rows = next(filter(self._is_rows, pair.dims))
+        name, size = rows.value, self.block(rows)
+        self.line(f"{name} = {name}_start + tl.arange(0, 2 * {size}) // 2")
+        self.line(f"{name}_inside = {name} < {self.length(rows)}")
+        self.values = {PAIR: self.fresh(f"tl.arange(0, 2 * {size}) % 2", (rows,))}
+        shape = [f"2 * {size}" if axis is rows else self.block(axis) for axis in pair.dims]
+        turned = ".permute(0, 2, 1)" if rows is pair.dims[0] else ""
+        return self.fresh(f"{pair.text}{turned}.reshape({', '.join(shape)})", pair.dims)
+
+    def _store_flat(self, target: Expr, value: Value) -> None:
+        """Positions run fastest. In two dimensions, Triton's releases would differ on that."""
+        pointer, mask = self._pointer(target)
+        shape, turned = self._shape(pointer.dims), self._is_rows(pointer.dims[0])
+        tiles = pointer.text, narrowed(self.align(value, pointer.dims), target.value.dtype)
+        count = " * ".join(map(self.block, pointer.dims))
+        flat = (
+            f"tl.broadcast_to({tile}, {shape}){'.trans()' * turned}.reshape({count})"
+            for tile in (*tiles, *mask.split("mask=")[1:])
+        )
+        self.line(f"tl.store({', '.join(self.fresh(tile).text for tile in flat)})")
 
     def _is_rows(self, axis: Expr) -> bool:
         return self.kernel.tiles[axis].knob == "rows"

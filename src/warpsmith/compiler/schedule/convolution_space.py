@@ -14,7 +14,7 @@ from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import Shape, power_of_two
 from warpsmith.measure.devices import Device
 
-MOST_CANDIDATES = 10
+MOST_CANDIDATES = 14
 SHORT_SUM = 256  # terms; with fewer, storing the results takes longer than computing them
 MOST_HELD = 128  # accumulators for each thread
 GROUP_ROWS = 64  # of one warpgroup's product
@@ -28,6 +28,7 @@ class _Tile(NamedTuple):
     warps: int
     stages: int  # with one, loads pass through L1, where neighbouring taps find them again
     flip: bool = False  # see `Shape`
+    direct: bool = False
 
 
 # Most leave room for several blocks on a processor, so that one stores while another multiplies.
@@ -43,16 +44,28 @@ _SHORT = (
     _Tile(2**12, 64, 64, 8, 1), _Tile(2**14, 128, 64, 4, 3), _Tile(2**11, 32, 128, 4, 2),
     _Tile(2**11, 64, 64, 4, 1),
 )  # fmt: skip
+# Each element is fetched and rounded for every tile that needs it, so these are as wide as can be.
+_DIRECT = tuple(
+    _Tile(results, 128, step, warps, stages, direct=True)
+    for results, step, warps, stages in (
+        (2**13, 64, 4, 3), (2**13, 64, 8, 1), (2**14, 64, 4, 3),
+        (2**12, 128, 4, 1), (2**13, 128, 8, 3),
+    )
+)  # fmt: skip
 LAST_RESORT = Schedule(32, 32, 32, 16, 4, 1)
 
 
-def convolution_candidates(kernel: Kernel, sizes: Sizes, device: Device) -> Candidates:
+def convolution_candidates(
+    kernel: Kernel, sizes: Sizes, device: Device, copies: bool
+) -> Candidates:
+    """`copies` says that the input's packed copy may be skipped."""
     dots = find(kernel.exprs(), "dot")
     if not dots:
         raise Unsupported("the convolution has no tile of positions by channels")
     longest = max(sizes(dot.args[0]) for dot in dots)
     found: dict[object, tuple[bool, Schedule]] = {}
-    for tile in _SHORT if longest < SHORT_SUM else _LONG:
+    first, *others = _SHORT if longest < SHORT_SUM else _LONG
+    for tile in (first, *others[:2], *_DIRECT * copies, *others[2:]):
         if (schedule := _fitted(tile, kernel, dots, sizes, device)) is None:
             continue
         blocks = gpu_blocks(kernel, schedule, sizes)
@@ -61,7 +74,9 @@ def convolution_candidates(kernel: Kernel, sizes: Sizes, device: Device) -> Cand
         for axis in (a for a, own in kernel.tiles.items() if own.knob == "fold"):
             steps = -(-sizes(axis) // blocks[axis])  # of a total over the image
             splits = min(power_of_two(32 * device.processors // count), steps)
-        schedule = dataclasses.replace(schedule, shape=Shape(splits=splits, flip=tile.flip))
+        schedule = dataclasses.replace(
+            schedule, shape=Shape(splits=splits, flip=tile.flip, direct=tile.direct)
+        )
         starved = count * splits < device.processors and schedule.rows > GROUP_ROWS
         found.setdefault((*blocks.values(), *tile[3:]), (starved, schedule))
     ranked = [schedule for _, schedule in sorted(found.values(), key=lambda pair: pair[0])]
@@ -82,7 +97,7 @@ def _fitted(
     pairs = 1 + bool(find(kernel.exprs(), "pair"))
     held = width * power_of_two(pairs * (1 + min(windows, 3)) + three_passes)
     # A tall tile that fills the registers is left none for its tail, unless it is flipped.
-    tallest = TALLEST if tile.flip or held < GROUP_ROWS else TALLEST // 2
+    tallest = TALLEST if tile.flip or (held < GROUP_ROWS and not tile.direct) else TALLEST // 2
     rows = min(max(tile.results // held, GROUP_ROWS), tallest) * groups
     if tile.flip:
         rows = min(rows, TALLEST)

@@ -12,28 +12,23 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.ir.ops import identity
 from warpsmith.compiler.ir.shapes import indices_of, unflatten
+from warpsmith.compiler.schedule.convolution_operands import Convolved, tightened
 from warpsmith.compiler.schedule.convolutions import convolutions_in, is_convolution
 from warpsmith.compiler.schedule.fuse import Fused, flatten
 from warpsmith.compiler.schedule.lower import Lowered, lower
-from warpsmith.compiler.schedule.operands import precision
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.tiles import (
     PIECE,
-    Assign,
     Kernel,
-    Loop,
-    Statement,
     Store,
     Tile,
-    block,
-    exprs_of,
 )
 from warpsmith.compiler.schedule.tiling import SCALAR, GpuTiling, Shape
 
@@ -188,14 +183,18 @@ class ConvolutionTiling(GpuTiling):
 def lower_convolution(
     fused: Fused, sizes: Sizes, shape: Shape, scratch: Callable[[str], str]
 ) -> Lowered:
+    copy = fused.copy if isinstance(fused, Convolved) else None
+    if shape.direct and not copy:
+        raise Unsupported("the convolution has no copy to skip")
     lowered = lower(ConvolutionTiling(fused, sizes, shape), scratch)
+    lowered.copies = [copy] if copy and not shape.direct else []
     lowered.kernel.convolution = mark = convolutions_in(fused.values)[0].value[1]
     lowered.kernel.features.insert(0, f"a {mark}")
-    _finish(lowered.kernel, shape)
+    _finish(lowered.kernel, shape, copy if shape.direct else None)
     return lowered
 
 
-def _finish(kernel: Kernel, shape: Shape) -> None:
+def _finish(kernel: Kernel, shape: Shape, skipped: Fused | None) -> None:
     """Order the tile's dimensions and the grid, and leave the loop only loads and a product."""
 
     def rank(axis: Expr) -> int:
@@ -209,7 +208,7 @@ def _finish(kernel: Kernel, shape: Shape) -> None:
     shared = frozenset().union(*(min(pair, key=_rank_of).axes for pair in weights))
     kernel.grid.sort(key=lambda a: (a in shared, a.value == PIECE or kernel.tiles[a].knob != "one"))
     kernel.grouped = False
-    kernel.body[:] = _tightened(kernel.body)
+    kernel.body[:] = tightened(kernel.body, skipped)
     if len(stores := [s for s in kernel.body if isinstance(s, Store)]) == 2:
         first, second = stores
         if first.target.value == second.target.value:
@@ -228,45 +227,3 @@ def _rank_of(operand: Expr) -> int:
     """The packed weight has fewer dimensions than the input, or as many and no mask."""
     load = find([operand], "load")[0]
     return 2 * len(load.args) + (load.args[-1].op != "axis")
-
-
-def _tightened(body: Sequence[Statement]) -> Iterator[Statement]:
-    for statement in body:
-        if isinstance(statement, Loop):
-            statement = dataclasses.replace(statement, body=tuple(_tightened(statement.body)))
-            yield _shortened(statement)
-        elif isinstance(statement, Assign):
-            values = build.rewrite([*statement.values.values()], _masked_operands)
-            yield Assign(dict(zip(statement.values, values, strict=True)))
-        else:
-            yield statement
-
-
-def _masked_operands(dot: Expr) -> Expr | None:
-    if dot.op != "dot":
-        return None
-    exact = precision(find(dot.args[1:], "load"), None)
-    return node("dot", (dot.args[0], *map(_masked, dot.args[1:])), dot.dtype, ("dot", exact))
-
-
-def _masked(operand: Expr) -> Expr:
-    """A choice between a load and zero as a mask on the load, which can then be copied ahead."""
-    if operand.op != "where" or not build.is_const(operand.args[2], 0):
-        return operand
-    condition, value = operand.args[0], _masked(operand.args[1])
-    if condition.op == "inside":
-        return value  # loads give zero there, and so does their rounding
-    masked = node("masked", (condition, value), value.dtype, value.value)
-    return masked if value.op == "load" else operand
-
-
-def _shortened(loop: Loop) -> Loop:
-    """End the product's loop at the last term that its phase has."""
-    exprs = [e for s in loop.body if isinstance(s, Assign) for e in exprs_of(s)]
-    tests = [masked.args[0] for masked in find(exprs, "masked")]
-    for test in tests if len(find(exprs, "dot")) == 1 else ():
-        if test.op == "lt" and test.args[0] is loop.axis and loop.spans is None:
-            size = block(loop.axis)
-            stop = node("truncdiv", (build.add(test.args[1], build.sub(size, 1)), size), size.dtype)
-            return dataclasses.replace(loop, spans=((build.ZERO, stop),))
-    return loop

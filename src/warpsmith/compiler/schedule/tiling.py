@@ -34,6 +34,7 @@ class Shape:
     flip: bool = (
         False  # a convolution's channels are its tile's rows, and its positions the columns
     )
+    direct: bool = False  # it gathers from its input as that lies, with no packed copy
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
     reread: bool = False  # the passes are arranged for the cache (`rereads.py`)
