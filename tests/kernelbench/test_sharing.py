@@ -14,7 +14,16 @@ import torch
 from judged_programs import LAYER, LINEAR, RELU, TANH, TRITON_RELU, problem, solution
 
 from warpsmith.base import settings
-from warpsmith.kernelbench import evaluate, guards, judge, referee, sharing, sources, windows
+from warpsmith.kernelbench import (
+    evaluate,
+    guards,
+    judge,
+    processes,
+    referee,
+    sharing,
+    sources,
+    windows,
+)
 from warpsmith.kernelbench.player import Draw, Player
 from warpsmith.kernelbench.runs import Run
 from warpsmith.kernelbench.verdict import Rules, Verdict
@@ -88,6 +97,23 @@ def test_peers_are_timed_in_a_turn(gpu, monkeypatch, tmp_path):
     one._time_peers(correct=True)
     assert not one.notes and compiled == [one.reference]
     assert one.found["eager"].num_trials == one.found["torch_compile"].num_trials == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
+def test_time_spent_waiting_for_the_gpu_is_no_timeout(tmp_path, monkeypatch):
+    def echo(channel):
+        while True:
+            channel.send(*channel.receive())
+
+    clock = types.SimpleNamespace(now=0.0)
+    monkeypatch.setattr(processes, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    process = processes.Process(echo, tmp_path / "log", seconds=5, memory=2**40)
+    try:
+        clock.now += 100
+        process.tell({"a": 1})
+        assert process.ask(None)[0] == {"a": 1}
+    finally:
+        process.end()
 
 
 def test_large_tensors_go_through_the_window():

@@ -74,6 +74,12 @@ class Process:
         finally:
             self._used += 0.0 if self.excused else time.monotonic() - self._since
 
+    def tell(self, message: dict[str, Any]) -> None:
+        """Send a short message, whose answer a later `ask(None)` waits for."""
+        self._since = time.monotonic()
+        with contextlib.suppress(EOFError):  # which that will report
+            self.channel.send(message)
+
     def end(self) -> int:
         """Kill it and all that it started. Its exit code, which is negative for a signal."""
         if self._ended:

@@ -153,7 +153,7 @@ class _Referee:
         """Start CUDA in both processes, and give them a fast way for tensors."""
         for step in range(len(sharing.STARTS)):
             with self.gpu.starting():
-                self.process.channel.send({"do": "start", "step": step})
+                self.process.tell({"do": "start", "step": step})
                 sharing.start(self.device, step)
                 if "failed" in (answer := self.process.ask(None)[0]):
                     raise RuntimeError(f"the GPU could not be started: {answer.get('detail')}")
