@@ -101,7 +101,9 @@ def _next_axis(draft: Draft, whole: Contraction) -> Expr | None:
     left = {}
     for axis in reversed((*whole.inner, *whole.outer)):
         count = sum(axis in f.axes for f in operands)
-        if count < min(len(operands), 2) if axis in whole.inner else count < max(len(operands), 1):
+        # Two operands that share an inner axis are the product itself.
+        limit = min(len(operands), 2) if axis in whole.inner else max(len(operands), 1)
+        if count < limit:
             own = (e.axes for e in (*whole.factors, *whole.tests) if axis in e.axes)
             left[axis] = draft.sizes.count(frozenset().union(*own) - {axis})
     return min(left, key=left.__getitem__, default=None)

@@ -53,6 +53,7 @@ class Simplifier:
                 wanted = is_sum(root.body) and is_product(root.body) == products
                 if wanted and self._readers[root.tensor] and self._rewrite(root):
                     pending += self._with_new(root.tensor)
+        # What was drafted and not adopted stays behind, at the front: nothing reads it.
         for tensor in [t for old in original for t in self._with_new(old)]:
             self.definitions[tensor] = self.definitions.pop(tensor)
         return self._why
