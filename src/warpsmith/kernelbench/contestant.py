@@ -24,6 +24,7 @@ class _Contestant:
     ) -> None:
         self.code, self.device, self.dtype, self.channel = code, device, dtype, channel
         self.given: Tensors = {}
+        self.patches = contextlib.ExitStack()  # they last as long as the process
         self.globals: guards.Globals | None = None
 
     def start(self, step: int) -> Answer:
@@ -41,7 +42,7 @@ class _Contestant:
     def compile(self, problem: str, strict: bool, unshrunk: str | None) -> Answer:
         cpu = self.device.type == "cpu"
         if cpu and "triton" in self.code:
-            _skip_autotuning()
+            self.patches.enter_context(_interpreting())
         full = _sizes(vars(sources.run(unshrunk, "problem"))) if unshrunk else {}
         self.problem = sources.run(problem, "problem")
         original = dict(vars(self.problem))
@@ -176,9 +177,13 @@ def _build_folder(code: str) -> Iterator[None]:
         yield
 
 
-def _skip_autotuning() -> None:
-    """The interpreter cannot time, so every configuration ties and the first is taken."""
-    with contextlib.suppress(ImportError):
+def _interpreting() -> contextlib.AbstractContextManager[None]:
+    """With libdevice and bfloat16 mended. It cannot time, so the first configuration is taken."""
+    try:
         from triton.runtime.autotuner import Autotuner
 
-        Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+        from warpsmith.compiler.emit.interpreter import interpreting
+    except ImportError:
+        return contextlib.nullcontext()
+    Autotuner._bench = lambda *_, **__: [1.0, 1.0, 1.0]
+    return interpreting()
