@@ -24,9 +24,11 @@ def function_of(*expressions):
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)], ids=["planes", "channels last"])
 def test_several_dimensions_in_one_loop(order, device):
+    # Flattened, as some releases trace `group_norm` with another layout than they give it.
     function = function_of(
         "x.sum((1, 2, 3))", "x.amax((0, 2, 3))", "x.std()", "x.logsumexp((0, 3))",
-        "torch.var_mean(x, (0, 2, 3))", "F.group_norm(x, 2)", "F.layer_norm(x, x.shape[1:])",
+        "torch.var_mean(x, (0, 2, 3))", "F.group_norm(x, 2).flatten()",
+        "F.layer_norm(x, x.shape[1:])",
     )  # fmt: skip
     x = torch.empty_permuted((3, 6, 5, 37), order, device=device).normal_(30)
     assert not assert_like_eager(function, x, emitter="triton", narrowest=x.dtype).left
@@ -112,6 +114,12 @@ def test_large_tensors_are_read_least_often_by_a_full_gpu(expression, shape, rea
     passes = list(passes_of(expression, shape, monkeypatch))
     assert sum(each.reads for each in passes) == reads
     assert all(each.blocks >= 3 * 132 and each.additions <= 1024 for each in passes)
+
+
+def test_rows_that_are_written_transposed_fill_their_sectors(monkeypatch):
+    expression = "x.softmax(-1).t().contiguous()"
+    (only,) = passes_of(expression, (8192, 1024), monkeypatch)
+    assert min(only.step.blocks.values()) >= 8
 
 
 @pytest.mark.slow

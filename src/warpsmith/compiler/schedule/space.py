@@ -391,6 +391,11 @@ def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
     across = rows is not None and largest is not None and tiling.runs_along(largest, rows)
     if across and not sizes.exact:
         yield from _held_columns(kernel, sizes)
+    elif rows and "fold" not in by_knob and 256 <= held <= 2048 and not sizes.exact:
+        targets = (s.target for s in walk(kernel.body) if isinstance(s, Store))
+        if any(len(kernel.dims(t.axes)) == 2 and tiling.runs_along(t, rows) for t in targets):
+            # The rows are written transposed, so it takes eight to fill a sector.
+            yield from (Schedule(n, warps=_warps(n * held, 32)) for n in (16, 8))
     if rows is not None and (largest is None or across or len(kernel.dims(largest.axes)) < 2):
         # Rows lie side by side in memory, or share what they read: take many at a time.
         for count, fold, warps in (
