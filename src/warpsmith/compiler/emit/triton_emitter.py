@@ -139,7 +139,15 @@ class TritonEmitter(Emitter):
         self.padded.discard(axis)
         if padded:
             self.padded.add(axis)
-            self.line(f"{name}_inside = {name} < {self._even(self.length(axis), axis.extent)}")
+            end = self.length(axis)
+            if self.streams and self._is_contiguous(axis):
+                end = self._even(end, axis.extent)
+            self.line(f"{name}_inside = {name} < {end}")
+
+    def _is_contiguous(self, axis: Expr) -> bool:
+        addresses = map(self.sizes.address, find(self.kernel.exprs(), "load"))
+        parts = (pair for address in addresses for pair in index.linear(address).items())
+        return any(part and axis in part.axes and step is build.ONE for part, step in parts)
 
     def _even(self, name: str, value: Expr) -> str:
         """A scalar with its factors of two on show. Triton itself tells only 16 from 1."""

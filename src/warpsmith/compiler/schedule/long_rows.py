@@ -29,7 +29,7 @@ def apart_from_rows(
     later = [e for e in exprs if e.op == "reduce" and not e.axes <= rows]
     work = sizes.count(merge.axes) * max((sizes(r.args[0]) for r in later), default=1)
     small = work < max(LEAST_WORK, LONG_ROW * sizes.count(rows))
-    if small or not statistics or any(map(as_product, later)):
+    if small or sizes.exact or not statistics or any(map(as_product, later)):
         return [merge]
     table = {}
     for expr in statistics:

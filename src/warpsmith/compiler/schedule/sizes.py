@@ -112,5 +112,5 @@ class Sizes:
     def address(self, load: Expr) -> Expr:
         """The offset in elements. Indices read from data are left out."""
         pairs = zip(load.args, self.strides_of(load.value), strict=True)
-        steps = (build.mul(at, stride) for at, stride in pairs if not at.reads)
-        return index.join_digits(build.total(steps))
+        offset = build.total(build.mul(at, stride) for at, stride in pairs if not at.reads)
+        return offset if self.exact else index.join_digits(offset)
