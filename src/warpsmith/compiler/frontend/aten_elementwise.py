@@ -57,6 +57,11 @@ def _add(call: Call, a: Operand, b: Operand, alpha: Number = 1) -> Tensor:
     return mapped(call, combine, *((b, a) if call.name == "rsub" else (a, b)), alpha)
 
 
+@rule("fma")  # what Dynamo makes of `addcmul_` in newer releases
+def _multiply_add(call: Call, *operands: Operand) -> Tensor:
+    return mapped(call, lambda a, b, c: build.add(build.mul(a, b), c), *operands)
+
+
 @rule("div")
 def _divide(call: Call, a: Operand, b: Operand, mode: str | None = None) -> Tensor:
     if mode is not None:
