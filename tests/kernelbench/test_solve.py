@@ -11,7 +11,7 @@ from scripted_endpoint import answer, server  # noqa: F401
 from typer.testing import CliRunner
 
 from warpsmith.cli import app
-from warpsmith.kernelbench import judge, solver
+from warpsmith.kernelbench import judge, sharing, solver
 
 SMOOTH = problem("return torch.tanh(x).softmax(1)")
 BLOCK = problem("return self.norm(self.fc(x)).relu() + x", f"{LAYER}\n{NORM}")
@@ -94,6 +94,7 @@ def test_a_broken_problem_stops_no_other_and_no_edit_is_lost(solve, tmp_path):
         (["--target", "cpu"], "name a GPU"),
         (["--emitter", "gluon"], "emitter='gluon' is unknown"),
         (["--tune-seconds", -1], "0 or more"),
+        (["--time-limit", 0], "above 0"),
     ],
 )
 def test_bad_options_are_refused_before_anything_is_written(solve, tmp_path, flags, words):
@@ -104,8 +105,20 @@ def test_bad_options_are_refused_before_anything_is_written(solve, tmp_path, fla
 def test_a_plan_that_fails_leaves_the_race_to_the_others(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     head = f"{SMOOTH.code}\nclass ModelNew(Model):\n    def forward(self, x):\n        return "
-    texts = {"fails": f"{head}1 / 0", "runs": f"{head}x.exp()", "pytorch": ""}
+    texts = {"fails": f"{head}1 / 0", "runs": f"{head}x.exp()", "unloadable": "1 / 0"}
     entries = [solver.Candidate(name, text) for name, text in texts.items()]
-    fails, *others = solver.race(SMOOTH.code, torch.float32, torch.device("cpu"), entries)
-    assert fails.ms is None and "ZeroDivisionError" in fails.failure
-    assert all(entry.ms and not entry.failure for entry in others)
+    cpu = torch.device("cpu")
+    gpu = sharing.Gpu(cpu, lambda waiting: None)
+    fails, runs, unloadable = solver.race(SMOOTH.code, torch.float32, cpu, entries, gpu)
+    assert all(it.ms is None and "ZeroDivisionError" in it.failure for it in (fails, unloadable))
+    assert runs.ms and not runs.failure
+
+
+def test_a_time_limit_leaves_the_rest_for_the_next_command(solve, tmp_path):
+    flag = tmp_path / "go"
+    waiting = f"import os, time\nwhile not os.path.exists({str(flag)!r}):\n    time.sleep(0.1)\n"
+    flags = ["--device", "cpu", "--json"]
+    first = solve([waiting + SMOOTH.code], "--time-limit", 0.5, *flags)
+    assert solved(first, 1) == [] and "time limit" in first.stderr
+    flag.touch()
+    assert [row["chosen"] for row in solved(call("solve", tmp_path / "run", *flags))] == ["fused"]

@@ -27,6 +27,9 @@ Source = Annotated[
 ]
 Level = Annotated[int | None, typer.Option(min=0, help="By default, the folder's.")]
 Ids = Annotated[str | None, typer.Option(help="Only these problems, as in 1,4-6.")]
+TimeLimit = Annotated[
+    float | None, typer.Option(help="Stop after this many seconds, to resume later.")
+]
 Protocol = Annotated[str, _option("strict, or compatible for KernelBench's own verdicts.")]
 Precision = Annotated[str, _option("fp32, fp16 or bf16.")]
 Gradients = Annotated[bool, _option("Check the backward pass too.", "--gradients")]
@@ -79,9 +82,7 @@ def evaluate(
     ] = None,
     ray: Annotated[str | None, typer.Option(help="A Ray cluster's address, or auto.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Discard earlier verdicts.")] = False,
-    time_limit: Annotated[
-        float | None, typer.Option(help="Stop after this many seconds, to resume later.")
-    ] = None,
+    time_limit: TimeLimit = None,
     protocol: Protocol = "strict",
     device: flags.Device = None,
     precision: Precision = "fp32",

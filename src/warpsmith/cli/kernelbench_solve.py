@@ -31,6 +31,7 @@ def solve(
     judged: Annotated[bool | None, typer.Option("--judge/--no-judge", help=_JUDGE)] = None,
     jobs: Annotated[int | None, typer.Option(min=1, help="How many to compile at once.")] = None,
     again: Annotated[bool, typer.Option("--again", help="Discard earlier plans.")] = False,
+    time_limit: judge.TimeLimit = None,
     protocol: judge.Protocol = "strict",
     device: flags.Device = None,
     precision: judge.Precision = "fp32",
@@ -42,6 +43,7 @@ def solve(
     as_json: flags.Json = False,
 ) -> None:
     """Compile each problem into a stand-alone ModelNew, which needs only PyTorch and Triton."""
+    from warpsmith.kernelbench.evaluate import deadline_in
     from warpsmith.kernelbench.judge import device_of
     from warpsmith.kernelbench.solve import Solver
     from warpsmith.kernelbench.solver import How
@@ -52,16 +54,18 @@ def solve(
         gpu = device_of(rules) != "cpu"
         # Of the GPU emitters, only Triton has an interpreter that the judge can use.
         how = How(target, emitter or ("triton" if judged and not gpu else None), tune_seconds)
+        deadline = deadline_in(time_limit)
         run, chosen = open_problems(folder.expanduser(), source, level, problems.parse_ids(ids))
         solver = Solver(run, rules, how, sample, jobs, output.Progress())
-        listed = solver.solve(chosen, gpu if judged is None else judged, again)
+        judged = gpu if judged is None else judged
+        listed = solver.solve(chosen, judged, again, deadline)
     if as_json:
         print(to_json({"level": run.level, "protocol": protocol, "problems": [*map(_row, listed)]}))
     else:
         _show(listed, protocol)
-    raise typer.Exit(
-        int(any(not it.chosen or it.verdict not in (None, "correct") for it in listed))
-    )
+    good = ("correct",) if judged else ("correct", None)
+    done = [solved for solved in listed if solved.chosen and solved.verdict in good]
+    raise typer.Exit(int(len(done) < len(chosen)))
 
 
 def _row(solved: "Solved") -> dict[str, object]:

@@ -46,6 +46,7 @@ class Plan:
     fused: list[Fused] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
     choices: dict[str, Any] = field(default_factory=dict)
+    untimed: bool = False  # made ahead, with schedules that are still to be timed
 
     def serves(
         self, values: Mapping[str, int], layouts: tuple[Layout, ...], names: Sequence[str]
@@ -86,8 +87,13 @@ def make_plan(
     options: Options,
     tensors: Sequence[torch.Tensor] | None = None,
     tf32: bool = False,
+    ahead: bool = False,
 ) -> Plan:
-    """Schedules are timed on `tensors`, which are only read; with None the cost model decides."""
+    """Schedules are timed on `tensors`, which are only read; with None the cost model decides.
+
+    `ahead`, with no tensors, takes the schedules that were timed before. It compiles the others'
+    candidates, so that timing them later keeps the GPU only briefly.
+    """
     fixed = {name: values[name] for name in program.sizes() if not 1 < values[name] < 2**31}
     with deep_recursion():
         program = in_tf32(program) if device.capability >= 80 and allows_tf32() else program
@@ -103,7 +109,7 @@ def make_plan(
                     raise AssertionError("a size was fixed and is still not known") from None
                 fixed |= {name: values[name] for name in request.names}
             else:
-                _schedule(plan, device, options, tensors, tf32)
+                _schedule(plan, device, options, tensors, tf32, ahead)
                 return plan
 
 
@@ -126,7 +132,12 @@ def _fuse(plan: Plan) -> None:
 
 
 def _schedule(
-    plan: Plan, device: Device, options: Options, tensors: Sequence[torch.Tensor] | None, tf32: bool
+    plan: Plan,
+    device: Device,
+    options: Options,
+    tensors: Sequence[torch.Tensor] | None,
+    tf32: bool,
+    ahead: bool,
 ) -> None:
     emitter = options.emitter or ("triton" if device.is_gpu else "torch")
     interpreted = emitter != "torch" and not device.is_gpu
@@ -144,7 +155,7 @@ def _schedule(
         plan.fused[start:] = join_sweeps(plan.fused[start:], plan.program.outputs, plan.sizes)
     if emitter != "torch":
         plan.fused = join_copies(plan.fused)
-    search = Search(generator, options, known)
+    search = Search(generator, options, known, ahead)
     for fused in plan.fused:
         plain = device.is_gpu and options.emitter is None and vendor_step(fused, plan.sizes)
         steps = [plain] if plain else _steps(fused, emitter, search)
@@ -154,7 +165,7 @@ def _schedule(
             stored = fused.written()
             run = Bound(steps, list(known), stored, plan.sizes, tensors[0].device)
             known.update(zip(stored, run(list(known.values())), strict=True))
-    plan.choices = search.choices
+    plan.choices, plan.untimed = search.choices, search.untimed
 
 
 def _steps(fused: Fused, emitter: str, search: Search) -> list[Step]:

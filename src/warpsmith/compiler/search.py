@@ -34,12 +34,20 @@ SMALL_BYTES = 2**20  # a kernel that touches less than this is bound by its laun
 
 
 class Search:
-    """`tensors` holds what the stages so far have read and written; without it nothing is run."""
+    """`tensors` holds what the stages so far have read and written; without it nothing is run.
+
+    With `ahead`, it compiles all that it would time, and notes in `untimed` that there was some.
+    """
 
     def __init__(
-        self, generator: Generator, options: Options, tensors: dict[Tensor, torch.Tensor] | None
+        self,
+        generator: Generator,
+        options: Options,
+        tensors: dict[Tensor, torch.Tensor] | None,
+        ahead: bool = False,
     ):
         self.generator, self.options, self.tensors = generator, options, tensors
+        self.ahead, self.untimed = ahead, False
         self.choices: dict[str, Any] = {}
         self.failures: dict[Fused, str] = {}
 
@@ -79,13 +87,18 @@ class Search:
     def _chosen(self, fused: Fused) -> list[Step]:
         key = self.generator.key(fused)
         given = self.options.choices
-        if given is not None or self.tensors is None or not self.options.tune_seconds:
+        timed = self.options.tune_seconds and (self.ahead or self.tensors is not None)
+        if given is not None or not timed:
             return self._replay(fused, key, (given or {}).get(key)) or self._first(fused, key)
         from warpsmith.compiler.emit.triton_runtime import VERSION
 
         entry = cache.digest(key, compiler_version(), VERSION, str(self.options.emitter))
         if steps := self._replay(fused, key, cache.read("schedules", entry)):
             return steps
+        if self.ahead:
+            candidates = self.generator.candidates(fused)
+            self.untimed |= bool(self._contenders(fused, candidates))
+            return self._first(fused, key, candidates)
         with cache.lock("schedules", entry):
             steps = self._replay(fused, key, cache.read("schedules", entry)) or self._tune(
                 fused, key
@@ -155,9 +168,8 @@ class Search:
         assert self.tensors is not None
         return next((t.device for t in self.tensors.values()), torch.device("cuda"))
 
-    def _tune(self, fused: Fused, key: str) -> list[Step]:
-        assert self.tensors is not None
-        candidates = self.generator.candidates(fused)
+    def _contenders(self, fused: Fused, candidates: Candidates) -> dict[Schedule, list[Step]]:
+        """The schedules to time, compiled. There are none where the choice cannot matter."""
         plans = {s: steps for s in candidates.promising if (steps := self._try(fused, s))}
         sizes = self.generator.sizes
         touched = [
@@ -165,10 +177,15 @@ class Search:
         ]
         small = sum(sizes.count(t.shape) * t.dtype.itemsize for t in touched) < SMALL_BYTES
         if len(plans) < 2 or (small and not self._is_starved(plans)):
+            return {}
+        return {schedule: plans[schedule] for schedule in self._compile_all(fused, plans)}
+
+    def _tune(self, fused: Fused, key: str) -> list[Step]:
+        assert self.tensors is not None
+        candidates = self.generator.candidates(fused)
+        if not (plans := self._contenders(fused, candidates)):
             return self._first(fused, key, candidates)
-        ready = self._compile_all(fused, plans)
-        if not ready:
-            return self._first(fused, key, candidates)
+        ready, sizes = list(plans), self.generator.sizes
         inputs, values = list(self.tensors), list(self.tensors.values())
         runs = {
             str(n): Bound(plans[s], inputs, (), sizes, self._device()) for n, s in enumerate(ready)

@@ -33,9 +33,9 @@ def evaluate(
 
     After `seconds` it ends the judgements in hand, and leaves them and the rest to a later call.
     """
-    if seconds is not None and (ray or not 0 < seconds < math.inf):
-        raise InputError("a time limit is a finite number of seconds above 0, and not for --ray")
-    deadline = time.monotonic() + seconds if seconds else None
+    if seconds is not None and ray:
+        raise InputError("a time limit is not for --ray")
+    deadline = deadline_in(seconds)
     problems = {problem.id: problem for problem in run.problems()}
     keys = [key for key in run.solutions() if not ids or key[0] in ids]
     if not keys:
@@ -62,6 +62,12 @@ def evaluate(
     finally:
         run.export(rules.protocol)
     return {key: verdict for key, verdict in run.verdicts(rules.protocol).items() if key in keys}
+
+
+def deadline_in(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InputError("a time limit is a finite number of seconds above 0")
+    return seconds and time.monotonic() + seconds
 
 
 def _stands(old: Rules, verdict: Verdict, new: Rules, gpu: bool) -> bool:

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from warpsmith.base import cache, settings
+from warpsmith.base import settings
 from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.kernelbench.problems import Problem
 from warpsmith.kernelbench.verdict import Rules, Verdict
@@ -72,16 +72,6 @@ def device_of(rules: Rules) -> str:
     if rules.min_own_share:
         raise InputError("min_own_share is a share of GPU time, and needs a GPU")
     return "cpu"
-
-
-def turn(device: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps every judgement off this GPU, the caller's own too."""
-    import torch
-
-    from warpsmith.kernelbench.sharing import name_of
-
-    name = name_of(torch.device(device))
-    return cache.lock("gpus", name) if name else contextlib.nullcontext()
 
 
 @atexit.register

@@ -16,6 +16,7 @@ from warpsmith.kernelbench import (
     clock,
     compatible,
     contestant,
+    rehearsal,
     sharing,
     sizes,
     sources,
@@ -83,9 +84,7 @@ class _Referee:
             with self.gpu.starting():
                 self._ask("start", step=0)
             self._compile()
-            # CUDA C++ is compiled by now, and would launch on the fake tensors.
-            only_triton = "triton" in self.solution and not sources.has_cuda_source(self.solution)
-            if self.device.type == "cuda" and only_triton:
+            if self.device.type == "cuda" and rehearsal.is_possible(self.solution):
                 self._ask("construct")
                 self._ask("rehearse")
         return {}

@@ -5,7 +5,8 @@ Each problem gets a few plans. On a GPU they race, and the fastest that the judg
 """
 
 import dataclasses
-import os
+import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +46,10 @@ class Solver:
     jobs: int | None = None
     progress: Callable[[str], None] = lambda line: None
 
-    def solve(self, problems: Sequence[Problem], judged: bool, again: bool) -> list[Solved]:
+    def solve(
+        self, problems: Sequence[Problem], judged: bool, again: bool, deadline: float | None = None
+    ) -> list[Solved]:
+        """At `deadline` it ends the work in hand, and leaves that and the rest to a later call."""
         device = judge.device_of(self.rules)
         found = {p.id: old for p in problems if (old := self._earlier(p))}
         for problem in problems:
@@ -53,18 +57,21 @@ class Solver:
         self.run.add_problems(problems)
         todo = [p for p in problems if again or not self._stands(p, found.get(p.id), device)]
         self.progress(f"{len(todo)} of {len(problems)} problems to compile")
-        with judge.turn(device):
-            results = evaluate.each(self._compile, todo, self.jobs or len(os.sched_getaffinity(0)))
+        jobs = self.jobs or evaluate.usual_jobs(device != "cpu")
+        try:
+            results = evaluate.each(self._compile, todo, jobs, deadline)
             for count, (problem, solved) in enumerate(results, 1):
                 self._save(solved, found.get(problem.id))
                 found[problem.id] = solved
                 outcome = solved.chosen.name if solved.chosen else "no solution"
                 self.progress(f"{count}/{len(todo)} {problem.name}: {outcome}")
-        listed = [found[problem.id] for problem in problems]
+        except TimeoutError:
+            self.progress("stopped at the time limit: the same command does the rest")
+        listed = [found[problem.id] for problem in problems if problem.id in found]
         for solved in listed:
             self._save(solved, solved)  # a kill may have come between its two files
         if judged:
-            self._judge(listed)
+            self._judge(listed, deadline or math.inf)
         return listed
 
     def _terms(self, problem: Problem) -> str:
@@ -94,13 +101,16 @@ class Solver:
         solved.plans = sorted(plans, key=lambda plan: (plan.ms is None, plan.ms or 0))
         return solved
 
-    def _judge(self, listed: Sequence[Solved]) -> None:
+    def _judge(self, listed: Sequence[Solved], deadline: float) -> None:
         pending = {solved.problem: solved for solved in listed if solved.chosen}
-        while pending:
+        while pending and (left := deadline - time.monotonic()) > 0:
+            seconds = left if left < math.inf else None
             verdicts = evaluate.evaluate(
-                self.run, self.rules, list(pending), self.jobs, progress=self.progress
+                self.run, self.rules, list(pending), self.jobs, None, False, self.progress, seconds
             )
             for number, solved in list(pending.items()):
+                if (number, self.sample) not in verdicts:  # the time ran out
+                    continue
                 verdict, before = verdicts[number, self.sample], dataclasses.replace(solved)
                 chosen, solved.verdict = solved.chosen, verdict.reason
                 others = [plan for plan in solved.plans if plan is not chosen and not plan.failure]

@@ -1,7 +1,7 @@
 """The process that compiles one problem into plans, and on a GPU races them.
 
-A problem is traced on the CPU wherever it is to run, so its inputs take no memory. Only the tuning
-of a region and the race hold tensors on the GPU.
+A problem is traced on the CPU wherever it is to run, so its inputs take no memory. Kernels are
+compiled without the GPU too. It takes a judge's turn only to time schedules, and to race.
 """
 
 import contextlib
@@ -9,8 +9,9 @@ import functools
 import itertools
 import json
 import os
+import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,20 +25,19 @@ from warpsmith.compiler.export import writer
 from warpsmith.compiler.export.capture import capture
 from warpsmith.compiler.options import FAMILIES, Options
 from warpsmith.compiler.planning import Plan, make_plan
-from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.kernelbench import room, sizes, sources
-from warpsmith.kernelbench.player import Draw, Player
+from warpsmith.kernelbench import clock, rehearsal, sharing, sizes, sources
+from warpsmith.kernelbench.player import Draw, Player, construct
+from warpsmith.kernelbench.sharing import Gpu
 from warpsmith.kernelbench.verdict import PRECISIONS, Rules
 from warpsmith.kernelbench.wire import Channel
-from warpsmith.measure import devices, memory, trees, turns
-from warpsmith.measure.timing import time_interleaved
+from warpsmith.measure import devices, trees
 from warpsmith.report.record import from_data, to_data
 
 TASKS = ("solve", "race")
 PYTORCH = "pytorch"
 _RIVALS = ("convolutions", "products")  # the vendor's kernels for these may well be faster
 _REPLAYED_BYTES = 2**28  # with larger inputs, copying them costs more than launches do
-_COPIES = 4  # of a region's tensors while it is tuned: temporaries, and results to compare
+_LAPS = 7
 
 
 @dataclass(frozen=True)
@@ -74,33 +74,20 @@ def main(job: dict[str, Any], scratch: Path, channel: Channel) -> None:
     channel.send({"solution": None})
     code, dtype = job["problem"], getattr(torch, PRECISIONS[rules.precision])
     given = json.loads(job["solution"])
+    gpu = Gpu(device, lambda waiting: channel.send({"waiting": waiting}))
     try:
         if rules.budget_gb:
             code = sizes.shrink(code, rules.budget_gb * 2**30, dtype)[0]
-        with _turns(device):
-            if job["task"] == "solve":
-                found = candidates(code, dtype, device, from_data(How, given))
-            else:
-                found = race(code, dtype, device, from_data(list[Candidate], given))
+        for step in range(len(sharing.STARTS) if job["task"] == "race" else 1):
+            with gpu.starting():
+                sharing.start(device, step)
+        if job["task"] == "solve":
+            found = candidates(code, dtype, device, from_data(How, given), gpu)
+        else:
+            found = race(code, dtype, device, from_data(list[Candidate], given), gpu)
         channel.send({"candidates": to_data(found)})
     except Exception as error:
         channel.send({"detail": sources.describe(error)})
-
-
-@contextlib.contextmanager
-def _turns(device: torch.device) -> Iterator[None]:
-    """Other problems are solved on this GPU at the same time. Only one may time anything."""
-    if device.type == "cpu":
-        yield
-        return
-    torch.cuda.set_device(device)
-    with contextlib.ExitStack() as held:
-
-        def switch(wanted: bool) -> None:
-            held.enter_context(cache.lock("timing", str(device))) if wanted else held.close()
-
-        with turns.sharing(switch, device):
-            yield
 
 
 def _load(code: str, cpu: bool) -> Any:
@@ -108,7 +95,9 @@ def _load(code: str, cpu: bool) -> Any:
     return sources.run(code, f"problem_{cache.digest(code)[:12]}", cpu=cpu)
 
 
-def candidates(code: str, dtype: torch.dtype, device: torch.device, how: How) -> list[Candidate]:
+def candidates(
+    code: str, dtype: torch.dtype, device: torch.device, how: How, gpu: Gpu
+) -> list[Candidate]:
     """The most promising first, and plain PyTorch last."""
     original = _original(code, dtype)
     plain = Candidate(PYTORCH, f"{original.source.rstrip()}\n\n\nModelNew = Model\n")
@@ -119,7 +108,7 @@ def candidates(code: str, dtype: torch.dtype, device: torch.device, how: How) ->
         return [plain]
     target = devices.describe(device) if device.type == "cuda" else devices.named(how.target)
     options = Options(emitter=how.emitter, tune_seconds=how.tune_seconds)
-    planner, found, texts = _Planner(device, target, options), [], set()
+    planner, found, texts = _Planner(device, target, options, gpu), [], set()
     small = _bytes(original.inputs) <= _REPLAYED_BYTES
     replays = (False, True) if captured.replayable and small and device.type == "cuda" else (False,)
 
@@ -145,7 +134,9 @@ def candidates(code: str, dtype: torch.dtype, device: torch.device, how: How) ->
         for count in range(1, len(rivals) + 1):
             for leave in itertools.combinations(rivals, count):
                 add(f"fused without {' or '.join(leave)}", leave)
-    elif found and found[0].failure:
+        if rivals:  # summed weights round otherwise, which the judge may not accept
+            add("fused without sums", ["sums"])
+    if found and found[0].failure:
         add("fused, plainly", FAMILIES)
     return [*found, plain]
 
@@ -178,8 +169,10 @@ def _bytes(tree: Any) -> int:
 class _Planner:
     """Plans each region once, however many candidates have it."""
 
-    def __init__(self, device: torch.device, target: devices.Device, options: Options) -> None:
-        self.device, self.target, self.options = device, target, options
+    def __init__(
+        self, device: torch.device, target: devices.Device, options: Options, gpu: Gpu
+    ) -> None:
+        self.device, self.target, self.options, self.gpu = device, target, options, gpu
         self.plans: dict[object, Plan] = {}
 
     def __call__(self, compiled: Compiled, examples: Sequence[Any]) -> Plan:
@@ -189,20 +182,12 @@ class _Planner:
             plan = functools.partial(
                 make_plan, compiled.program, values, layouts, self.target, self.options
             )
-            tensors = examples[: len(compiled.program.inputs)]
-            if self.device.type == "cpu" or not self.options.tune_seconds:
-                self.plans[key] = plan()
-            else:
-                with room.reserved(_COPIES * _touched(compiled, values), self.device):
+            self.plans[key] = plan(ahead=self.device.type == "cuda")
+            if self.plans[key].untimed:
+                tensors = examples[: len(compiled.program.inputs)]
+                with self.gpu.turn(), self.gpu.timing():
                     self.plans[key] = plan([_filled(t, self.device) for t in tensors])
         return self.plans[key]
-
-
-def _touched(compiled: Compiled, values: dict[str, int]) -> int:
-    program, counts = compiled.program, Sizes(values)
-    return sum(
-        counts.count(t.shape) * t.dtype.itemsize for t in (*program.inputs, *program.outputs)
-    )
 
 
 def _filled(like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -214,36 +199,62 @@ def _filled(like: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 @torch.no_grad()
 def race(
-    code: str, dtype: torch.dtype, device: torch.device, entries: list[Candidate]
+    code: str, dtype: torch.dtype, device: torch.device, entries: list[Candidate], gpu: Gpu
 ) -> list[Candidate]:
-    """Time the candidates in turn on one model's weights. The judge says which are right."""
+    """Time the candidates as the judge would, on one model's weights. It says which are right."""
     problem = _load(code, cpu=False)
-    with room.reserved(_COPIES * sizes._measure(code, dtype)[0], device):
-        player = Player(problem, problem.Model, device, dtype)
-        player.prepare(Draw(0))
-        calls = {}
-        for entry in (entry for entry in entries if not entry.failure):
-            try:
-                calls[entry.name] = call = _call(entry, player)
-                for _ in range(2):  # compiling, then capturing
-                    call()
-            except Exception as error:
-                calls.pop(entry.name, None)
-                entry.failure = sources.describe(error)
-                memory.release()
-        times = time_interleaved(calls, device, seconds=0.1 * len(calls), rounds=5, memory=False)
+    model = construct(problem, problem.Model, device, dtype)
+    kinds = {}
     for entry in entries:
-        if (timing := times.get(entry.name)) and not timing.out_of_memory:
-            entry.ms = timing.ms
+        with _failure_kept(entry):
+            if not entry.failure:
+                kinds[entry.name] = _load(entry.source, cpu=False).ModelNew
+        if not entry.failure and device.type == "cuda" and entry.kernels:
+            with contextlib.suppress(Exception):  # it will fail again, or compile in its turn
+                rehearsal.rehearse(problem, _as(kinds[entry.name], model), device, dtype)
+    with gpu.turn():
+        times = _times(Player(problem, problem.Model, device, dtype, model), kinds, entries, gpu)
+    for entry in entries:
+        entry.ms = None if entry.failure else statistics.median(times[entry.name][clock.WARM_UPS :])
     return entries
 
 
-def _call(entry: Candidate, player: Player) -> Any:
-    model, inputs = player.model, player.inputs
-    if entry.name == PYTORCH:
-        return lambda: model(*inputs)
-    module = _load(entry.source, cpu=False)
-    # It takes the reference's weights, so that they are held once.
-    fused = module.ModelNew.__new__(module.ModelNew)
-    vars(fused).update(vars(model))
-    return lambda: fused(*inputs)
+def _times(
+    player: Player, kinds: Mapping[str, Any], entries: Sequence[Candidate], gpu: Gpu
+) -> dict[str, list[float]]:
+    player.prepare(Draw(0))
+    calls = {
+        name: functools.partial(_as(kind, player.model), *player.inputs)
+        for name, kind in kinds.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in calls}
+
+    def lap() -> None:
+        for entry in entries:
+            with _failure_kept(entry):
+                if not entry.failure:
+                    times[entry.name].append(
+                        clock.idle_to_idle(calls[entry.name], player.device)[1]
+                    )
+
+    for _ in range(clock.WARM_UPS):
+        lap()
+    with gpu.timing():
+        for _ in range(_LAPS):
+            lap()
+    return times
+
+
+def _as(kind: Any, model: torch.nn.Module) -> Any:
+    """A model of another class with the same weights, which are then held only once."""
+    other = kind.__new__(kind)
+    vars(other).update(vars(model))
+    return other
+
+
+@contextlib.contextmanager
+def _failure_kept(entry: Candidate) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        entry.failure = sources.describe(error)
