@@ -177,3 +177,16 @@ def test_the_fast_exponential_reaches_subnormal_results(device):
     a = torch.linspace(-55, 46, 2001, device=device)
     got = tiled(function, (a, a.clone()), "triton")[0](a, a.clone())
     torch.testing.assert_close(got, function(a.double(), a).float(), rtol=1e-5, atol=3e-45)
+
+
+@pytest.mark.parametrize("width", [3, 16])
+def test_a_weighted_average_shares_one_split_loop_with_its_weights(device, width):
+    def function(labels, points):
+        members = (labels == torch.arange(5, device=device)[:, None]).float()
+        return members @ points / members.sum(1, keepdim=True)
+
+    inputs = torch.arange(1100, device=device) % 7, torch.randn(1100, width, device=device)
+    fast, (pieces, merge) = tiled(function, inputs, "split")
+    assert "tl.dot" in pieces.source and "tl.dot" not in merge.source
+    truth = torch.stack([inputs[1][n::7].double().mean(0) for n in range(5)])
+    torch.testing.assert_close(fast(*inputs), truth.float())

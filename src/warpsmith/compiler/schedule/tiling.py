@@ -15,6 +15,7 @@ from warpsmith.compiler.schedule.tiles import Knob, Tile
 from warpsmith.compiler.schedule.traits import TILE
 
 LEAST_DOT = 16  # the shortest side of a tensor-core tile
+LONG_FOLD = 1024
 SCALAR = Tile("grid", "one", padded=False)
 
 
@@ -176,9 +177,15 @@ class GpuTiling(Tiling):
         return tiled
 
     def _inner_of_products(self, axis: Expr) -> Tile:
-        if not any(axis in r.axes and nests(r) for r in self._reductions()):
-            return Tile("loop", "fold")
-        return self._whole(axis, exactly=True) if self.sizes(axis) <= TILE else Tile("grid", "cols")
+        reductions, short = self._reductions(), self.sizes(axis) <= TILE
+        if any(axis in r.axes and nests(r) for r in reductions):
+            return self._whole(axis, exactly=True) if short else Tile("grid", "cols")
+        # Then `w @ v` and `w.sum(1)` share one loop, which blocks can split between them.
+        along = {r.args[0].extent for r in reductions if axis in r.axes and as_product(r)}
+        beside = {r.args[0].extent for r in reductions if r.axes and axis not in r.axes}
+        if short and any(self.sizes(extent) > LONG_FOLD for extent in along & beside):
+            return self._whole(axis, exactly=True)
+        return Tile("loop", "fold")
 
     def _arrange_rows(self) -> dict[Expr, Tile]:
         inner = self._inner()

@@ -23,7 +23,7 @@ def storage_of(tensor: torch.Tensor) -> np.ndarray:
 
 
 def pointer_to(tensor: torch.Tensor) -> Tensor:
-    offset = np.int64(tensor.storage_offset() * tensor.itemsize)
+    offset = np.int64(int(tensor.storage_offset()) * tensor.itemsize)
     return Tensor(offset, PointerType(dtypes.FROM_TORCH[tensor.dtype]), storage_of(tensor))
 
 
