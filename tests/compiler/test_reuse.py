@@ -14,6 +14,7 @@ from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.generate import Generator
 from warpsmith.compiler.listing import list_program
+from warpsmith.compiler.planning import make_plan
 from warpsmith.measure.devices import named
 from warpsmith.programs.workloads import WORKLOADS
 
@@ -193,3 +194,23 @@ def test_a_size_that_divides_a_width_may_change():
     for groups in (4, 6):
         inputs = torch.randn(3, 48), torch.randn(groups, 5)
         assert_right(fast(*inputs), grouped, inputs)
+
+
+def test_a_plan_made_ahead_compiles_the_rivals_until_one_is_chosen(monkeypatch):
+    x = torch.empty(2048, 3000, device="meta")
+    run = Compiled(warpsmith.kernel("y[i] = sum[j](x[i,j] * x[i,j])").program(x=x)[0])
+    built = []
+    monkeypatch.setattr(search.Search, "_compile", lambda _, steps: built.extend(steps))
+
+    def ahead():
+        built.clear()
+        plan = make_plan(run.program, *run.describe([x]), named("h100"), Options(), ahead=True)
+        return plan, {step.info().schedule for step in built}
+
+    plan, rivals = ahead()
+    assert plan.untimed and len(rivals) > 1
+    (guess,) = plan.choices.values()
+    winner = {**guess, "warps": guess["warps"] // 2}
+    monkeypatch.setattr(search.cache, "read", lambda *_: winner)
+    plan, rivals = ahead()
+    assert not plan.untimed and [*plan.choices.values()] == [winner] and len(rivals) == 1
