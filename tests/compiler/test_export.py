@@ -10,7 +10,7 @@ from judged_programs import LAYER, LAYERS, NORM, problem
 
 from warpsmith.compiler.emit.interpreter import interpreting
 from warpsmith.compiler.export import names
-from warpsmith.kernelbench import solver, sources
+from warpsmith.kernelbench import sharing, solver, sources
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,8 @@ def _own_folder(tmp_path, monkeypatch):
 
 def written(problem, device="cpu"):
     how = solver.How(emitter="triton" if device == "cpu" else None, tune_seconds=0)
-    return solver.candidates(problem.code, torch.float32, torch.device(device), how)
+    gpu = sharing.Gpu(torch.device(device), lambda waiting: None)
+    return solver.candidates(problem.code, torch.float32, torch.device(device), how, gpu)
 
 
 @contextlib.contextmanager
@@ -62,6 +63,7 @@ MODELS = {
         "self.parts = nn.ModuleDict({'a b': nn.Sequential(nn.ReLU(), nn.Linear(width, 3))})\n"
         "self.scales = nn.ParameterList([nn.Parameter(torch.randn(3))])",
     ),
+    "a warning": problem("import warnings\nwarnings.warn('slow')\nreturn x.exp() + 1"),
     "written input": problem("x.mul_(2)\nreturn (x + float('-inf')).clamp(min=-1) + x"),
     "new tensors": problem(
         "return (x.sort().values + torch.arange(width).to(x.device)).cumprod(0).sign()"
@@ -77,6 +79,7 @@ MODELS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:slow")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_written_model_answers_as_the_model_does(name, device):
     *plans, plain = written(MODELS[name], device)

@@ -5,6 +5,7 @@ Nothing is computed, so the inputs may be uninitialised memory of any size.
 
 import contextlib
 import keyword
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,8 +93,9 @@ def capture(model: nn.Module, inputs: Sequence[Any]) -> Captured:
 
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
+    warn_last = torch._dynamo.config.patch(reorderable_logging_functions={warnings.warn})
     try:
-        with torch.no_grad(), errors_not_logged(), recurrent.kept_whole():
+        with torch.no_grad(), warn_last, errors_not_logged(), recurrent.kept_whole():
             yield
     except TorchDynamoException as error:
         if isinstance(inner := getattr(error, "inner_exception", None), Unsupported):
