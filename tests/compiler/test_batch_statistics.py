@@ -154,7 +154,9 @@ def test_the_family_can_be_left():
     assert names.count("batch_norm") == names.count("add_") == 3
 
 
-def test_a_norm_that_no_region_takes_is_put_back(monkeypatch):
+@pytest.fixture
+def refused(monkeypatch):
+    """No region takes what ends in `relu_`."""
     prepare = splice._prepare
 
     def refuse_the_last(graph, claims, claim, options):
@@ -163,10 +165,35 @@ def test_a_norm_that_no_region_takes_is_put_back(monkeypatch):
         return prepare(graph, claims, claim, options)
 
     monkeypatch.setattr(splice, "_prepare", refuse_the_last)
+
+
+@pytest.mark.usefixtures("refused")
+def test_a_norm_that_no_region_takes_is_put_back():
     norms = {name: nn.BatchNorm2d(5) for name in "ab"}
     model = Net(lambda x, a, b: b(a(x).sort(1).values).relu_(), **norms)
     backend = assert_trains_like_eager(model, *draws(2, 5, 3, 3))
     assert [left.operation for left in backend.left].count("batch_norm") == 1
+
+
+@pytest.mark.usefixtures("refused")
+def test_a_norm_that_is_left_does_not_write_ahead_of_an_earlier_reading():
+    def forward(x, norm):
+        before = norm.running_mean * 2
+        return norm(x).relu_().sort(0).values + before
+
+    assert_trains_like_eager(Net(forward, norm=nn.BatchNorm1d(5)), *draws(4, 5))
+
+
+def test_a_call_without_gradients_may_come_between_forward_and_backward():
+    model, (first, second) = nn.BatchNorm1d(3), draws(5, 3)
+    eager, fast = copy.deepcopy(model), compiled(model, "triton")[0]
+    for run in (eager, fast):
+        loss = run(first).sin().sum()
+        with torch.no_grad():
+            run(second)
+        loss.backward()
+    torch.testing.assert_close(model.weight.grad, eager.weight.grad)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
 
 def test_training_keeps_pytorchs_norm():

@@ -7,11 +7,12 @@ becomes
     var, mean = torch.var_mean(x, dims)
     y = F.batch_norm(x, mean, var * ((n - 1) / n), w, b, False, m, eps)
     ...
-    torch._foreach_mul_([running_mean, running_var, ...], 1 - m)
-    torch._foreach_add_([running_mean, running_var, ...], [mean, var, ...], alpha=m)
+    torch._foreach_mul_([running_mean.data, running_var.data, ...], 1 - m)
+    torch._foreach_add_([running_mean.data, running_var.data, ...], [mean, var, ...], alpha=m)
 
 The writes wait, with the counters' increments, for the first node that could see them. A whole
-network's then take a few launches.
+network's then take a few launches. Like PyTorch's own, they are hidden from autograd, which would
+refuse the backward pass of an earlier call that saved these buffers.
 """
 
 import inspect
@@ -42,26 +43,34 @@ class Deferred:
     def undo(self) -> None:
         self.node.args, self.node.kwargs = self.original
         for write in self.writes:
-            buffers: Any = write.args[0]
-            kept = [n for n, buffer in enumerate(buffers) if buffer not in self.statistics]
+            aliases: Any = write.args[0]
+            kept = [n for n, alias in enumerate(aliases) if alias.args[0] not in self.statistics]
             write.args = tuple(
                 [arg[n] for n in kept] if isinstance(arg, list) else arg for arg in write.args
             )
             if not kept:
                 write.graph.erase_node(write)
+            for alias in (alias for alias in aliases if not alias.users):
+                write.graph.erase_node(alias)
 
 
 def defer_updates(graph: fx.Graph) -> list[Deferred]:
-    """Only for a graph through which no gradient is taken."""
+    """Only for a graph through which no gradient is taken. Returns those that may be undone."""
     waiting, found = _Waiting(graph), []
+    read: set[int] = set()
     for node in list(graph.nodes):
+        sources = [*map(_storages, node.all_input_nodes)]
         if waiting.is_seen_by(node):
             waiting.write_before(node)
         if _counts(node):
             waiting.add_counter(node)
         elif given := _updating_norm(node):
-            found.append(_purify(node, given))
-            waiting.add_norm(found[-1], given["momentum"])
+            norm = _purify(node, given)
+            waiting.add_norm(norm, given["momentum"])
+            # A region may put an earlier reading off until the writes, so they cannot move back.
+            if all(read.isdisjoint(_storages(buffer)) for buffer in norm.statistics):
+                found.append(norm)
+        read.update(*sources)
     return found
 
 
@@ -94,7 +103,11 @@ class _Waiting:
         call = self.graph.call_function
         with self.graph.inserting_before(node):
             for momentum, norms in self.norms.items():
-                pairs = {old: new for norm in norms for old, new in norm.statistics.items()}
+                pairs = {
+                    call(getattr, (old, "data")): new
+                    for norm in norms
+                    for old, new in norm.statistics.items()
+                }
                 # Not `lerp`, which turns an infinite running variance into NaN.
                 decay = call(torch._foreach_mul_, ([*pairs], _add(node, operator.sub, 1, momentum)))
                 step = call(torch._foreach_add_, ([*pairs], [*pairs.values()]), {"alpha": momentum})
