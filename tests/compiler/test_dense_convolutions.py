@@ -88,11 +88,14 @@ LAYERS = {
     "transposed": (lambda: nn.ConvTranspose2d(4, 10, (3, 2), padding=(3, 0)), (2, 4, 9, 8)),
     "phases": (lambda: nn.ConvTranspose2d(7, 8, 3, (3, 2), 1, (2, 0)), (2, 7, 9, 8)),
     "phases 3-D": (lambda: nn.ConvTranspose3d(3, 8, (3, 5, 4), 2, 1), (2, 3, 3, 4, 3)),
+    "output padding": (lambda: nn.ConvTranspose1d(3, 4, 1, 1, 0, 1, dilation=2), (2, 3, 9)),
     "empty phases": (lambda: nn.ConvTranspose1d(8, 16, 3, 2, 1, 1, 2, True, 2), (2, 8, 30)),
 }
 
 
-@pytest.mark.parametrize("name", some(LAYERS, ["2-D", "groups", "pointwise", "phases"]))
+@pytest.mark.parametrize(
+    "name", some(LAYERS, ["2-D", "groups", "pointwise", "phases", "output padding"])
+)
 def test_a_layer_matches_eager(name, device):
     layer, shape = LAYERS[name]
     x = torch.randn(shape, device=device)
@@ -148,6 +151,17 @@ class Block(nn.Module):
 def test_each_convolution_of_a_network_is_computed_once(device):
     x = torch.randn(2, 5, 7, 6, device=device)
     assert not check(Block().to(device), x, convolutions=4)
+
+
+def test_a_grey_image_may_be_expanded_to_colour(device):
+    model = nn.Sequential(Model(lambda x: x.expand(-1, 3, -1, -1)), nn.Conv2d(3, 8, 1), nn.ReLU())
+    assert not check(model.to(device), torch.randn(2, 1, 5, 6, device=device))
+
+
+def test_float64_stays_out_of_the_kernel():
+    regions = traced(Model(plain(), lambda y: y.relu().double() + 1), (2, 5, 9, 9)).regions
+    (own,) = (region.compiled.program for region in regions if region.compiled.convolves)
+    assert own.outputs[0].dtype == torch.float32
 
 
 @slow

@@ -108,8 +108,10 @@ class _Convolution:
         self.call, self.x, self.weight, self.dims, self.groups = call, x, weight, dims, groups
         self.ins, self.outs = (call.example(shape[1]) // groups for shape in (x.shape, call.shape))
         self.taps = math.prod(max(map(len, dim.taps)) for dim in dims)
+        growth = map(build.sub, call.shape[2:], x.shape[2:])
+        padded = any(dim.start for dim in dims) or any(call.example(n) > 0 for n in growth)
         # With one tap each element is read once, and a copy would cost more than it saves.
-        self.packs = self.taps > 1 or any(dim.start or dim.phases > 1 for dim in dims)
+        self.packs = self.taps > 1 or padded or any(dim.phases > 1 for dim in dims)
         unit = VECTOR_BYTES // x.dtype.itemsize if self.packs else 1
         self.pitch = -(-self.ins // unit) * unit
         self.terms = build.const(self.taps * self.pitch)

@@ -123,10 +123,10 @@ class Tails:
             return True if inside else None
         # A tile has no room for another reduction, nor the product's loop for any arithmetic.
         summed = any(not use.axes.isdisjoint(use.loops[-1:]) for use in inside)
-        computed = definition.body.op != "load"
-        return (
-            True if inside and (definition.body.op == "reduce" or (summed and computed)) else None
-        )
+        # Nor is it a product of tiles if an operand is the same for all terms.
+        body, moving = definition.body, indices_of(definition.axes)
+        plain = body.op == "load" and all(at.axes <= body.axes for at in moving)
+        return True if inside and (body.op == "reduce" or (summed and not plain)) else None
 
     def _longest(self, convolution: Definition) -> dict[Tensor, Definition]:
         best, after = {convolution.tensor: convolution}, {convolution.tensor: convolution}
@@ -136,8 +136,8 @@ class Tails:
                 continue
             if tensor in self.members or tensor in self.packs or len(after) > LONGEST_TAIL:
                 break
-            if any(earlier in self.required for earlier in after):
-                break
+            if tensor.dtype == torch.float64 or any(earlier in self.required for earlier in after):
+                break  # a kernel with float64 in it is the `torch` emitter's
             after[tensor] = definition
             pending = (pending - {tensor}) | self.readers[tensor]
             closed = all(self.readers[t] <= after.keys() for t in after if t != tensor)
