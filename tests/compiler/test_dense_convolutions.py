@@ -13,9 +13,11 @@ from torch import nn
 from warpsmith.compiler import generate
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.compiled import Compiled
+from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.planning import make_plan
 from warpsmith.compiler.schedule.convolutions import convolutions_in, in_tf32
 from warpsmith.compiler.schedule.space import Candidates, Schedule
+from warpsmith.compiler.schedule.tiles import Loop
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import CATALOGUE
 
@@ -219,6 +221,15 @@ def test_an_infinite_input_reaches_only_the_results_that_read_it():
     got, eager = compiled(model, "triton")[0](x), model(x)
     assert 0 < (~eager.isfinite()).sum() <= 2 * 12 * 9
     torch.testing.assert_close(got, eager, equal_nan=True)
+
+
+def test_a_phase_loads_and_multiplies_only_its_own_taps():
+    fast, backend = compiled(Model(phased()), "triton")
+    fast(torch.randn(1, 5, 4, 4))
+    ((_, plan),) = backend.regions[0].compiled.plans
+    kernel = plan.steps[-1].kernel
+    assert {x.op for dot in find(kernel.exprs(), "dot") for x in dot.args[1:]} == {"load", "masked"}
+    assert [bool(loop.spans) for loop in kernel.body if isinstance(loop, Loop)] == [True, True]
 
 
 def nearest_tf32(x):

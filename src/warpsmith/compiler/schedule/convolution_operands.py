@@ -14,7 +14,7 @@ from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.operands import precision
-from warpsmith.compiler.schedule.tiles import Assign, Loop, Statement, block, exprs_of
+from warpsmith.compiler.schedule.tiles import Assign, Kernel, Loop, Statement, block, exprs_of
 
 
 @dataclass(frozen=True)
@@ -63,20 +63,23 @@ def _peeled(operand: Expr) -> tuple[list[Expr], Expr, bool]:
     return conditions, operand, rounded
 
 
-def tightened(body: Sequence[Statement], skipped: Fused | None) -> Iterator[Statement]:
+def tightened(
+    kernel: Kernel, body: Sequence[Statement], skipped: Fused | None
+) -> Iterator[Statement]:
     """With a copy that is `skipped`, its elements are read from where it would take them."""
+    rule = functools.partial(_rule, kernel, skipped)
     for statement in body:
         if isinstance(statement, Loop):
-            inner = tuple(tightened(statement.body, skipped))
+            inner = tuple(tightened(kernel, statement.body, skipped))
             yield _shortened(dataclasses.replace(statement, body=inner))
         elif isinstance(statement, Assign):
-            values = build.rewrite([*statement.values.values()], functools.partial(_rule, skipped))
+            values = build.rewrite([*statement.values.values()], rule)
             yield Assign(dict(zip(statement.values, values, strict=True)))
         else:
             yield statement
 
 
-def _rule(skipped: Fused | None, expr: Expr) -> Expr | None:
+def _rule(kernel: Kernel, skipped: Fused | None, expr: Expr) -> Expr | None:
     if skipped and expr.op == "load" and expr.value == skipped.targets[0].value:
         pairs = zip(skipped.targets[0].args, expr.args, strict=True)
         return build.substitute(skipped.values[0], {a: at for a, at in pairs if a.op == "axis"})
@@ -84,12 +87,13 @@ def _rule(skipped: Fused | None, expr: Expr) -> Expr | None:
         return None
     axis, *operands = expr.args
     exact = precision([_peeled(operand)[1] for operand in operands], None)
-    return node("dot", (axis, *map(_masked, operands)), expr.dtype, ("dot", exact))
+    masked = (_masked(kernel, operand) for operand in operands)
+    return node("dot", (axis, *masked), expr.dtype, ("dot", exact))
 
 
-def _masked(operand: Expr) -> Expr:
+def _masked(kernel: Kernel, operand: Expr) -> Expr:
     conditions, value, rounded = _peeled(operand)
-    if value.op != "load" or not value.axes >= operand.axes:
+    if value.op != "load" or kernel.dims(value.axes) != kernel.dims(operand.axes):
         return operand
     # A load gives zero anyway where its tile overhangs.
     if tests := [condition for condition in conditions if condition.op != "inside"]:

@@ -208,7 +208,7 @@ def _finish(kernel: Kernel, shape: Shape, skipped: Fused | None) -> None:
     shared = frozenset().union(*(min(pair, key=_rank_of).axes for pair in weights))
     kernel.grid.sort(key=lambda a: (a in shared, a.value == PIECE or kernel.tiles[a].knob != "one"))
     kernel.grouped = False
-    kernel.body[:] = tightened(kernel.body, skipped)
+    kernel.body[:] = tightened(kernel, kernel.body, skipped)
     if len(stores := [s for s in kernel.body if isinstance(s, Store)]) == 2:
         first, second = stores
         if first.target.value == second.target.value:
