@@ -268,6 +268,7 @@ def test_a_change_of_the_tf32_setting_gets_another_plan(device, monkeypatch):
     [
         (lambda: nn.Conv2d(8, 8, 3, groups=4), (2, 8, 9, 9), {}, "few channels"),
         (plain, (1, 5, 4, 4), {}, "few positions"),
+        (lambda: nn.ConvTranspose2d(4, 8, 1, 2, (1, 0)), (4, 4, 2, 9), {}, "reads the input"),
         (lambda: nn.Conv2d(512, 512, 3), (8, 512, 30, 30), {}, "all multiplication"),
         (lambda: nn.Conv2d(128, 64, 3), (2, 128, 9, 9), {}, "idle"),
         (plain, (2, 5, 9, 9), {"leave": ["convolutions"]}, "left to the rest"),

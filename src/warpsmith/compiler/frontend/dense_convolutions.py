@@ -121,6 +121,9 @@ class _Convolution:
             self.call.example(build.product(shape)) for shape in (self.x.shape, self.call.shape)
         )
         terms = self.ins * math.prod(sum(map(len, d.taps)) / d.phases for d in self.dims)
+        extents = map(self.call.example, self.call.shape[2:])
+        if not all(any(dim.taps[:n]) for dim, n in zip(self.dims, extents, strict=True)):
+            raise Unsupported("none of its results reads the input")
         # Without groups the vendor's tiles are padded too, and the memory decides.
         if self.outs < (HALF_TILE if self.groups > 1 else 2) or self.terms is build.ONE:
             raise Unsupported("with so few channels, its tiles would be mostly padding")
