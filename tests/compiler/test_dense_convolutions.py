@@ -139,6 +139,14 @@ def test_a_tail_joins_the_kernel_unless_that_would_repeat_it(name, device):
     assert bool(later) == (name in APART)
 
 
+@pytest.mark.parametrize(
+    "tail", [lambda y: y[..., ::2] + 1, lambda y: y.amax(2)], ids=["without taps", "only phases"]
+)
+def test_a_tail_may_read_few_phases(tail, device):
+    layer = nn.ConvTranspose1d(4, 8, 1, 4, 3, 1)
+    check(Model(layer, tail).to(device), torch.randn(17, 4, 3, device=device))
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

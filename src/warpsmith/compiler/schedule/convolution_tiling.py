@@ -107,8 +107,9 @@ class ConvolutionTiling(GpuTiling):
         columns = [a for a in self.fused.axes if a not in signal.axes | weight.args[0].axes]
         image = [axis for axis in rows if axis not in load.args[0].axes]
         tiled: dict[Expr, Tile] = {}
-        if not image and (total := self._outermost_total(signal)):
-            values = build.replace(self.fused.values, {total: self._flat_total(total)})
+        total = None if image else self._outermost_total(signal)
+        if total and (flat := self._flat_total(total)):
+            values = build.replace(self.fused.values, {total: flat})
             self.fused = dataclasses.replace(self.fused, values=tuple(values))
         elif rows:
             own = image if self.sizes.count(image) >= LARGE_IMAGE else rows
@@ -133,7 +134,8 @@ class ConvolutionTiling(GpuTiling):
         axes = tuple(axis for axis in self.fused.axes if axis is not pair)
         both = [self.fused.substitute({pair: build.const(n)}, axes) for n in range(2)]
         values = build.rewrite([part.values[0] for part in both], _trimmed)
-        if all(convolutions_in([reduction]) for reduction in find(values, "reduce")):
+        reductions = find(values, "reduce")  # a phase that has no taps leaves none
+        if reductions and all(convolutions_in([reduction]) for reduction in reductions):
             targets = tuple(part.targets[0] for part in both)
             self.fused = Fused(axes, targets, tuple(values), self.fused.sources)
 
@@ -141,8 +143,8 @@ class ConvolutionTiling(GpuTiling):
         around = (r for r in reversed(self._reductions()) if convolutions_in(r.args))
         return next((r for r in around if r.args[0] in signal.axes), None)
 
-    def _flat_total(self, total: Expr) -> Expr:
-        """One reduction over the image, around one over the phases."""
+    def _flat_total(self, total: Expr) -> Expr | None:
+        """One reduction over the image, around one over the phases. None if it has only phases."""
         kind, term = total.value[0], total
         axes: list[Expr] = []
         while term.op == "reduce" and term.value[0] == kind and not is_convolution(term):
@@ -157,6 +159,8 @@ class ConvolutionTiling(GpuTiling):
             term = build.where(inside, term, identity(kind, term.dtype))
             axes = [a for old in axes for a in (parts if old is axis else [old])]
         weight = _operands(convolutions_in([term])[0])[1]
+        if weight.axes.issuperset(axes):
+            return None
         for phases in (True, False):
             own = [axis for axis in axes if (axis in weight.axes) == phases]
             extents = [axis.extent for axis in own]
