@@ -178,7 +178,7 @@ class Tracer(TorchDispatchMode):
                 if rule is None:
                     raise Unsupported("the compiler has no rule for it")
                 if writes and not self._writes_alone(func, writes, values[0]):
-                    raise Unsupported("it writes through a view")
+                    raise Unsupported("it writes through a view, or to a later operand")
                 with _disable_current_modes():
                     self._apply(rule, name, values, result, in_place=bool(writes))
             except Unsupported as why:

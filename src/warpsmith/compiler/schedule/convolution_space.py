@@ -8,6 +8,7 @@ from typing import NamedTuple
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir.nodes import CONVOLUTION_TF32, Expr, find
 from warpsmith.compiler.schedule.convolution_tiling import ONE_BY_ONE
+from warpsmith.compiler.schedule.pipelines import GROUP_ROWS
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import Candidates, Schedule, gpu_blocks
 from warpsmith.compiler.schedule.tiles import Kernel
@@ -17,7 +18,6 @@ from warpsmith.measure.devices import Device
 MOST_CANDIDATES = 14
 SHORT_SUM = 256  # terms; with fewer, storing the results takes longer than computing them
 MOST_HELD = 128  # accumulators for each thread
-GROUP_ROWS = 64  # of one warpgroup's product
 TALLEST = 256  # rows of one warpgroup
 
 

@@ -198,9 +198,8 @@ class Tails:
         if not moving.issuperset(loops):
             return False
         rows = [*batch.axes, *(moving & free)]
-        if loops and moving.isdisjoint(
-            free
-        ):  # a total over the image, whose positions are then the rows
+        # The positions of a total over the image are its rows.
+        if loops and moving.isdisjoint(free):
             if reading.loops[0] is not loops[0]:
                 return False
             count = _total_depth(tail, loops)
