@@ -66,13 +66,22 @@ def check(texts, inputs, routes=ROUTES, **how):
     calls = [[x] for x in inputs]
     faults, backend = faults_of(from_source("x", [], texts), calls, texts, routes, **how)
     assert not faults
-    assert not [left for left in backend.left if "pool" in left.operation]
+    assert not [left for left in backend.left if "_pool" in left.operation]
     return [kernel for region in backend.regions for kernel in region.kernels()]
 
 
 @pytest.mark.parametrize("rank", POOLS)
 def test_pools_agree_with_eager(rank, device):
     check(POOLS[rank], [awkward(SHAPES[rank], device)])
+
+
+def test_indices_of_values_that_are_rounded_as_they_are_made(device):
+    texts = [
+        "F.max_pool2d(x * 1.1, 3, 2, 1, return_indices=True)[1]",
+        "F.max_unpool2d(*F.max_pool2d(x * 1.1, 2, return_indices=True), 2) != 0",
+        "F.max_pool2d(x[..., :1], 2, 1, 1, 2, return_indices=True)[1]",  # windows of padding alone
+    ]
+    check(texts, [torch.randn(1, 2, 6, 8, device=device).bfloat16()], ("triton",))
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_reductions import Over
-from warpsmith.compiler.frontend.rules import Call, Number, number, read, rule
+from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, WINDOW, Expr, Tensor
+from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor
 from warpsmith.compiler.ir.shapes import flat_position, unflatten
 
 Numbers = Sequence[Number]
@@ -39,17 +39,28 @@ class _Pool:
             for count, reach, length in zip(call.shape[-self.rank :], reaches, self.lengths)
         )
 
-    def reduce(self, kind: str, at: Sequence[Expr], term: Callable[..., Expr], fill: float) -> Expr:
-        """`term` gets an element and its place. `fill` stands for those outside."""
-        widths = [reach.width for reach in self.reaches]
-        tap = build.axis("tap", build.product(widths))
-        places, tests = [], []
-        for reach, i, k in zip(self.reaches, at[-self.rank :], unflatten(tap, widths), strict=True):
-            places.append(place := build.add(reach.start(i), build.mul(k, reach.gap)))
+    def _places(self, at: Sequence[Expr], tap: Expr) -> list[Expr]:
+        """Where a result's window has its element number `tap`."""
+        steps = unflatten(tap, [reach.width for reach in self.reaches])
+        parts = zip(self.reaches, at[-self.rank :], steps, strict=True)
+        return [build.add(reach.start(i), build.mul(k, reach.gap)) for reach, i, k in parts]
+
+    def reduce(
+        self,
+        kind: str,
+        at: Sequence[Expr],
+        fill: float,
+        term: Callable[[Expr, Expr], Expr] = lambda value, _: value,
+        mark: str | None = WINDOW,
+    ) -> Expr:
+        """`term` gets an element and its number in the window. `fill` stands for those outside."""
+        tap = build.axis("tap", build.product(reach.width for reach in self.reaches))
+        places, tests = self._places(at, tap), []
+        for reach, i, place in zip(self.reaches, at[-self.rank :], places, strict=True):
             tests += [build.apply("ge", place, 0)] * reach.padded
             tests += [build.apply("lt", place, reach.end(i))] * reach.overhangs
-        value = term(build.load(self.x, [*at[: -self.rank], *places]), places)
-        return build.reduce(kind, tap, build.where(build.every(tests), value, fill), WINDOW)
+        value = term(build.load(self.x, [*at[: -self.rank], *places]), tap)
+        return build.reduce(kind, tap, build.where(build.every(tests), value, fill), mark)
 
     def _over_all(self) -> Over:
         return Over(self.call, self.x.shape, range(-self.rank, 0))
@@ -60,7 +71,7 @@ class _Pool:
             return over.result(over.mean(lambda at: read(self.x, at), self.x.dtype))
 
         def element(*at: Expr) -> Expr:
-            total = self.reduce("sum", at, lambda value, _: value, 0)
+            total = self.reduce("sum", at, 0)
             counts = (r.divisor(i) for r, i in zip(self.reaches, at[-self.rank :], strict=True))
             count = build.product(counts) if divisor is None else divisor
             # One division for all results, where all windows count alike.
@@ -70,31 +81,33 @@ class _Pool:
 
     def maximum(self) -> list[Tensor]:
         """The values, and their places if the call has those."""
-        if len(self.call.results) == 1:
-            return [self._peaks()]
-        # One result of a call cannot be an input of the other's region, so places get a twin.
         peaks = self._peaks()
-        return [self._peaks(), self.call.define(lambda *at: self._place(peaks, at), 1)]
+        return [peaks] if len(self.call.results) == 1 else [peaks, self.call.define(self._place, 1)]
 
     def _peaks(self) -> Tensor:
         if self.whole:
             over = self._over_all()
             return over.result(over.reduce("max", lambda at: read(self.x, at)))
-        return self.call.define(lambda *at: self.reduce("max", at, lambda x, _: x, -math.inf))
+        return self.call.define(lambda *at: self.reduce("max", at, -math.inf))
 
-    def _place(self, peaks: Tensor, at: Sequence[Expr]) -> Expr:
-        """Eager takes the last NaN, or else the first of the largest."""
-        least = torch.iinfo(INDEX).min
+    def _place(self, *at: Expr) -> Expr:
+        """Eager takes the last NaN, or else the first of the largest.
 
-        def rank(value: Expr, places: Sequence[Expr]) -> Expr:
-            place = flat_position(places, self.lengths)
-            tie = build.where(
-                build.apply("eq", value, read(peaks, at)), build.sub(-1, place), least
-            )
-            return build.where(build.apply("ne", value, value), place, tie)
+        It is not looked for by the peak's value: another kernel may round that differently.
+        """
 
-        best = self.reduce("max", at, rank, least)
-        return build.where(build.apply("lt", best, 0), build.sub(-1, best), best)
+        def if_nan(value: Expr, tap: Expr) -> Expr:
+            return build.where(build.apply("ne", value, value), tap, -1)
+
+        nan = self.reduce("max", at, -1, if_nan, None)
+        best = self.reduce("argmax", at, -math.inf, lambda x, _: exactly(x, self.x.dtype), None)
+        places = self._places(at, build.where(build.apply("lt", nan, 0), best, nan))
+        # If nothing exceeds the padding, eager takes the first place after it.
+        inside = [
+            build.apply("maximum", place, build.apply("mod", place, r.gap)) if r.padded else place
+            for r, place in zip(self.reaches, places, strict=True)
+        ]
+        return flat_position(inside, self.lengths)
 
 
 def _rank(call: Call, x: Tensor) -> int:
