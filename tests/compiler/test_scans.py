@@ -132,6 +132,12 @@ def test_scans_can_be_left_to_pytorch(options):
     assert [left.reason for left in backend.left] == ["cumsum: scans are left to the rest here"]
 
 
+def test_float64_scans_and_pools_stay_with_pytorch():
+    fast, backend = compiled(lambda x: torch.max_pool1d(x.cumsum(1), 2), "triton")
+    fast(torch.randn(2, 6, dtype=torch.float64))
+    assert [left.operation for left in backend.left] == ["cumsum", "max_pool1d"]
+
+
 def chain(rng):
     """Scans and the views that they fuse with, in any order."""
     steps = [

@@ -110,6 +110,12 @@ class _Pool:
         return flat_position(inside, self.lengths)
 
 
+def _claim(call: Call) -> None:
+    call.belongs_to("pooling")
+    if call.dtype == torch.float64:
+        raise Unsupported("no GPU emitter takes float64")
+
+
 def _rank(call: Call, x: Tensor) -> int:
     if not x.dtype.is_floating_point or build.ZERO in (*x.shape, *call.shape):
         raise Unsupported("it is empty, or of integers")
@@ -124,7 +130,7 @@ def _regular(
     counts_padding: bool = True,
 ) -> _Pool:
     """`sizes` has the widths, strides, paddings and dilations. One number stands for all."""
-    call.belongs_to("pooling")
+    _claim(call)
     rank = _rank(call, x)
 
     def along(dim: int) -> _Reach:
@@ -201,7 +207,7 @@ def _avg_pool(
 
 @rule(_each_rank("adaptive_max_pool{}d"))
 def _adaptive_max_pool(call: Call, x: Tensor, _: object) -> list[Tensor]:
-    call.belongs_to("pooling")
+    _claim(call)
     return _adaptive(call, x).maximum()
 
 
@@ -209,5 +215,5 @@ def _adaptive_max_pool(call: Call, x: Tensor, _: object) -> list[Tensor]:
 def _adaptive_avg_pool(call: Call, x: Tensor, _: object) -> Tensor:
     pool = _adaptive(call, x)
     if not pool.whole:  # else it is a plain mean, to PyTorch too
-        call.belongs_to("pooling")
+        _claim(call)
     return pool.average()

@@ -15,8 +15,8 @@ def _scan(
     call: Call, kind: str, dim: int, element: Callable[[Sequence[Expr]], Expr], which: int = 0
 ) -> Tensor:
     call.belongs_to("scans")
-    if call.dtype == torch.bool:
-        raise Unsupported("a scan into booleans")
+    if call.dtype in (torch.bool, torch.float64):  # no GPU emitter takes float64
+        raise Unsupported(f"a scan into {call.dtype}")
     if not call.shape:
         return call.define(lambda: element([]), which)
     axis = build.axis("earlier", call.shape[dim])
