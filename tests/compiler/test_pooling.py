@@ -100,6 +100,11 @@ def test_windows_that_overlap_are_held_in_registers(layout, device):
     assert [kernel.emitter for kernel in kernels] == ["cuda"] * len(texts)
 
 
+def test_padding_hides_a_factor_that_is_infinite_there(device):
+    texts = ["F.avg_pool2d(x * x[..., :1].abs().rsqrt(), 3, 1, 1)"]
+    check(texts, [torch.randn(1, 2, 5, 6, device=device)], ROUTES[:2])
+
+
 def test_neighbours_fuse_and_a_norm_stores_only_its_statistics(device):
     texts = ["F.max_pool2d(F.group_norm(x, 2).relu(), (2, 3)).tanh()"]
     *statistics, pool = check(texts, [torch.randn(2, 4, 8, 13, device=device)], ("triton",))

@@ -129,14 +129,18 @@ def _masks_inward(term: Expr, sizes: Sizes) -> Expr:
         term = term.args[1]
     pairs = [slide.tap.axes | slide.place.axes for slide in slides_in([term], sizes)]
     moved = [c for c in conditions if any(axes <= c.axes for axes in pairs)]
+    needed = frozenset().union(*(c.axes for c in moved))
+
+    def is_weight(factor: Expr) -> bool:
+        """What slides is read in the padding too, where a logarithm of it, say, is infinite."""
+        return not any(axes <= factor.axes for axes in pairs)
 
     def masked(factor: Expr) -> Expr:
-        if factor.op == "mul":
+        if moved and factor.op == "mul":
             a, b = factor.args
-            needed = frozenset().union(*(c.axes for c in moved))
-            if needed <= a.axes and not needed <= b.axes:
+            if needed <= a.axes and is_weight(b):
                 return build.rebuild(factor, (masked(a), b))
-            if needed <= b.axes and not needed <= a.axes:
+            if needed <= b.axes and is_weight(a):
                 return build.rebuild(factor, (a, masked(b)))
         return build.where(build.every(moved), factor, 0)
 
