@@ -105,6 +105,13 @@ def test_padding_hides_a_factor_that_is_infinite_there(device):
     check(texts, [torch.randn(1, 2, 5, 6, device=device)], ROUTES[:2])
 
 
+def test_the_average_of_equal_integers_is_exact(device):
+    texts = [f"F.avg_pool1d(x, {n}).long()" for n in (9, 41)]
+    texts += ["F.adaptive_avg_pool1d(x, 2).long()"]
+    x = torch.arange(40.0, device=device)[:, None].repeat(1, 93)
+    check(texts, [x], ROUTES[:2])
+
+
 def test_neighbours_fuse_and_a_norm_stores_only_its_statistics(device):
     texts = ["F.max_pool2d(F.group_norm(x, 2).relu(), (2, 3)).tanh()"]
     *statistics, pool = check(texts, [torch.randn(2, 4, 8, 13, device=device)], ("triton",))

@@ -10,7 +10,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.frontend.aten_reductions import Over
 from warpsmith.compiler.frontend.rules import Call, Number, exactly, number, read, rule
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor
+from warpsmith.compiler.ir.nodes import HALVES, WINDOW, Expr, Tensor
 from warpsmith.compiler.ir.shapes import flat_position, unflatten
 
 Numbers = Sequence[Number]
@@ -74,8 +74,7 @@ class _Pool:
             total = self.reduce("sum", at, 0)
             counts = (r.divisor(i) for r, i in zip(self.reaches, at[-self.rank :], strict=True))
             count = build.product(counts) if divisor is None else divisor
-            # One division for all results, where all windows count alike.
-            return build.mul(total, build.div(1.0, number(count, total.dtype)))
+            return _quotient(total, number(count, total.dtype), self.x.dtype)
 
         return self.call.define(element)
 
@@ -108,6 +107,13 @@ class _Pool:
             for r, place in zip(self.reaches, places, strict=True)
         ]
         return flat_position(inside, self.lengths)
+
+
+def _quotient(total: Expr, count: Expr, dtype: torch.dtype) -> Expr:
+    """A product is cheaper, but the mean of 121 ones would be under 1, as `==` or `floor` show."""
+    reciprocal = build.div(1.0, count)
+    exact = count.op == "const" and abs(count.value * reciprocal.value - 1) <= 2**-25
+    return build.mul(total, reciprocal) if exact or dtype in HALVES else build.div(total, count)
 
 
 def _claim(call: Call) -> None:
