@@ -238,18 +238,13 @@ def join_windows(kernels: Sequence[Fused], sizes: Sizes) -> list[Fused]:
     for early, late in itertools.combinations(range(len(kernels)), 2):
         a, b, between = kernels[early], kernels[late], kernels[early + 1 : late]
         joined = _chained(a, b, sizes) or _chained(b, a, sizes)
-        if joined is None or _reads(b, [a]):
+        if joined is None or a.feeds(b):
             continue
-        if not _reads(b, between):
+        if not any(fused.feeds(b) for fused in between):
             return join_windows([*kernels[:early], joined, *between, *kernels[late + 1 :]], sizes)
-        if not any(_reads(fused, [a]) for fused in between):
+        if not any(a.feeds(fused) for fused in between):
             return join_windows([*kernels[:early], *between, joined, *kernels[late + 1 :]], sizes)
     return kernels
-
-
-def _reads(fused: Fused, others: Sequence[Fused]) -> bool:
-    loads = find([value for part in fused.parts() for value in part.values], "load")
-    return not {load.value for load in loads}.isdisjoint(t for o in others for t in o.written())
 
 
 def _chained(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.compiler.algebra.draft import conjuncts
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import WINDOW, Expr, find, node
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -111,12 +112,6 @@ def _check_overhang(target: Expr, lengths: Mapping[Expr, int], sizes: Sizes) -> 
             raise Unsupported("a run would store an element twice")
 
 
-def _conjuncts(condition: Expr) -> list[Expr]:
-    if condition.op == "and":
-        return [part for arg in condition.args for part in _conjuncts(arg)]
-    return [condition]
-
-
 def _masks_inward(term: Expr, sizes: Sizes) -> Expr:
     """`where(i + k < n, x[i + k] * w[k], 0)` becomes `where(i + k < n, x[i + k], 0) * w[k]`.
 
@@ -125,7 +120,7 @@ def _masks_inward(term: Expr, sizes: Sizes) -> Expr:
     """
     conditions: list[Expr] = []
     while is_mask(term):
-        conditions += _conjuncts(term.args[0])
+        conditions += conjuncts(term.args[0])
         term = term.args[1]
     pairs = [slide.tap.axes | slide.place.axes for slide in slides_in([term], sizes)]
     moved = [c for c in conditions if any(axes <= c.axes for axes in pairs)]
@@ -216,7 +211,7 @@ class _Unroller:
         condition, value, zero = choice.args
         load = value.args[0] if value.op == "round" else value
         pairs = zip(load.args, load.value.shape, strict=True) if load.op == "load" else ()
-        edges = [_slack(c) for at, n in pairs for c in _conjuncts(self.bounds(at, n))]
+        edges = [_slack(c) for at, n in pairs for c in conjuncts(self.bounds(at, n))]
 
         def needless(test: Expr) -> bool:
             if (slack := _slack(test)) is None:
@@ -226,7 +221,7 @@ class _Unroller:
                 index.from_poly(slack)
             )
 
-        rest = build.every(test for test in _conjuncts(condition) if not needless(test))
+        rest = build.every(test for test in conjuncts(condition) if not needless(test))
         return build.where(rest, value, zero)
 
     def chain(self, terms: list[Expr], total: Expr) -> Expr:
