@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import warpsmith
 from warpsmith.compiler import bound, chunked
 from warpsmith.compiler.backend import watch_regions
+from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.derivative import chunks
 from warpsmith.compiler.ir.build import host_value
 from warpsmith.compiler.options import Options
@@ -234,12 +235,15 @@ def test_in_triton_a_chunks_gradient_takes_the_place_of_its_logits():
 
 
 @pytest.mark.slow
-def test_inductor_scales_the_gradient_of_a_tied_weight(device):
+def test_inductor_scales_the_gradient_of_a_tied_weight(device, monkeypatch):
     def tied(x, w, b, labels):
         return plain(x + F.embedding(labels.abs(), w), w, b, labels) * 3
 
+    # Plans would not tell what ran: an equal program of another test shares them.
+    ran, call = [], Compiled.__call__
+    monkeypatch.setattr(Compiled, "__call__", lambda self, *xs: ran.append(self) or call(self, *xs))
     fast, backend = compiled(tied, "torch" if device == "cpu" else None, rest="inductor")
     verdict = warpsmith.verify(tied, fast, inputs(device, torch.bfloat16), training=True, draws=0)
     assert verdict, verdict.reason
     (passes,) = backend.regions[0].trainable.passes.values()
-    assert passes.pair.scales and not passes.backward.plans
+    assert passes.pair.scales and ran and passes.backward not in ran
