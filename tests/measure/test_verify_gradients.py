@@ -282,6 +282,13 @@ def test_other_masks_are_judged_in_distribution(fault, words, device):
     assert words in verdict.reason and verdict.ok == (not fault)
 
 
+@pytest.mark.parametrize("form", [lambda x: torch.fft.rfft(x).conj(), torch.Tensor.to_sparse])
+def test_conjugated_and_sparse_results_are_judged_in_distribution(form):
+    verifier = Verifier(lambda x: form(F.dropout(x, 0.2)), (torch.randn(16, 32),))
+    assert check_distribution(verifier, lambda x: form(F.dropout(x.flip(0), 0.2).flip(0)))
+    assert not check_distribution(verifier, form)
+
+
 class Centred(nn.Module):
     """The second layer's mean is zero but for rounding, which depends on the order of the sum."""
 
@@ -305,6 +312,26 @@ def test_a_running_mean_that_is_only_rounding_is_set_beside_the_others(shift, ri
     for verdict in (exact, spread):
         assert verdict.ok == right, verdict
         assert right or "second.running_mean" in verdict.reason
+
+
+class Vanishing(nn.Module):
+    """The second mean is exactly zero in float32, and not quite in float64."""
+
+    def __init__(self, off=0.0):
+        super().__init__()
+        self.off, self.first, self.second = off, nn.BatchNorm1d(8), nn.BatchNorm1d(8)
+        self.second.running_mean.fill_(1)
+
+    def forward(self, x):
+        self.second.running_mean.copy_(((1e-13 * x + 1) - 1).mean(0) + self.off)
+        return self.first(x + 1)
+
+
+@pytest.mark.parametrize(("off", "right"), [(1e-8, True), (1e-3, False)])
+def test_so_is_one_that_eager_rounds_to_zero(off, right):
+    verdict = warpsmith.verify(Vanishing(), Vanishing(off), (torch.randn(64, 8),), scales=[1.0])
+    assert verdict.ok == right, verdict
+    assert right or "second.running_mean" in verdict.reason
 
 
 def test_switching_dropout_off_spares_batch_statistics():

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from warpsmith.base.errors import InputError
+from warpsmith.base.errors import InputError, Unsupported
 from warpsmith.measure.verify import Verifier, verify
+from warpsmith.measure.wide_forms import WIDE_FORMS
 
 
 class Running(torch.nn.Module):
@@ -207,6 +208,16 @@ def test_a_grouped_product_has_a_wide_truth(dims):
     verdict = verifier.check(experts)
     assert verdict and verdict.truth == "float64" and 0 < verdict.eager_error < 1e-6
     assert not verifier.check(lambda a, b: experts(a.bfloat16().float(), b))
+
+
+@pytest.mark.parametrize("other", [torch.float8_e4m3fn, torch.int32])
+def test_a_scaled_product_has_a_wide_form_only_in_plain_floats(other):
+    a, scale, wide = torch.ones(2, 2).to(torch.float8_e4m3fn), torch.tensor(3.0), torch.float64
+    product = WIDE_FORMS["_scaled_mm"]
+    assert product(a, a, scale, scale, out_dtype=wide).tolist() == [[18, 18]] * 2
+    for scales, out in ((scale, other), (scale, None), (scale.to(other), wide)):
+        with pytest.raises(Unsupported):
+            product(a, a, scales, scales, out_dtype=out)
 
 
 def test_a_program_that_needs_probabilities_gets_the_example_shuffled(device):

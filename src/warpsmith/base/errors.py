@@ -1,4 +1,4 @@
-"""The errors that warpsmith raises on purpose."""
+"""The errors that warpsmith raises on purpose, and how it quotes those of others."""
 
 
 class WarpsmithError(Exception):
@@ -15,3 +15,8 @@ class VerificationError(WarpsmithError):
 
 class Unsupported(WarpsmithError):
     """One way of compiling does not apply. The caller takes the next and reports the reason."""
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries put advice and stack traces below it. An error with no words gives its class."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

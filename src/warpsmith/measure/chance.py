@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from warpsmith.measure import gradients, memory, state
-from warpsmith.measure.compare import Verdict, rms
+from warpsmith.measure.compare import Verdict, as_real, rms
 from warpsmith.measure.gradients import Tensors
 from warpsmith.measure.outcome import Outcome, difference
 from warpsmith.measure.reference import summary
@@ -105,5 +105,5 @@ def _judge(
 
 
 def _numbers(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    tensor = as_real(tensor)
     return tensor if tensor.dtype == torch.float64 else tensor.float()

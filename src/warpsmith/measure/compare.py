@@ -84,7 +84,7 @@ def slack(*dtypes: torch.dtype, scale: float = 1.0) -> float:
 
 def value_range(values: torch.Tensor) -> tuple[float, float]:
     """The least and the greatest, in one pass. Both are NaN if any value is."""
-    ends = [torch.stack(torch.aminmax(_computable(part))) for (part,) in chunks(values)]
+    ends = [torch.stack(torch.aminmax(computable(part))) for (part,) in chunks(values)]
     low, high = torch.stack(torch.aminmax(torch.cat(ends))).tolist() if ends else (0.0, 0.0)
     return low, high
 
@@ -109,7 +109,7 @@ def mask_level(values: torch.Tensor) -> float:
 
 def rms(values: torch.Tensor) -> float:
     """The root mean square, with NaN and infinities counted as zeros."""
-    squares = sum(_norm(_finite(part)) ** 2 for (part,) in chunks(_real(values)))
+    squares = sum(_norm(_finite(part)) ** 2 for (part,) in chunks(as_real(values)))
     return math.sqrt(squares / max(values.numel(), 1))
 
 
@@ -164,7 +164,7 @@ class Pool:
         Errors are relative to `least` where the truth is smaller than that.
         """
         self.exact = not is_inexact(eager.dtype)
-        parts = [_real(tensor).to(eager.device) for tensor in (truth, eager, candidate)]
+        parts = [as_real(tensor).to(eager.device) for tensor in (truth, eager, candidate)]
         draw = _count(*parts) if self.exact else _measure(parts[0], parts[1], parts[2], least)
         if strict and not self.exact:
             draw.eager.wrong = 0
@@ -172,7 +172,7 @@ class Pool:
 
     def allow(self, truth: torch.Tensor, other: torch.Tensor, least: float = 0.0) -> None:
         """Name another right answer to the last draw. Eager counts as erring at least as much."""
-        truth, other = _real(truth), _real(other)
+        truth, other = as_real(truth), as_real(other)
         eager, theirs = self.draws[-1].eager, _measure(truth, other, other, least).eager
         eager.squares, eager.tail = max(eager.squares, theirs.squares), max(eager.tail, theirs.tail)
 
@@ -234,18 +234,18 @@ def _against(what: str, error: float, eager: float, allowance: float) -> tuple[f
     return error / limit, words
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach().to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def _computable(part: torch.Tensor) -> torch.Tensor:
+def computable(part: torch.Tensor) -> torch.Tensor:
     """PyTorch has little arithmetic on 8-bit floats."""
     return part if part.element_size() > 1 else part.float()
 
 
 def _finite(part: torch.Tensor) -> torch.Tensor:
-    return _computable(part).nan_to_num(0.0, 0.0, 0.0)
+    return computable(part).nan_to_num(0.0, 0.0, 0.0)
 
 
 def _count(truth: torch.Tensor, eager: torch.Tensor, candidate: torch.Tensor) -> _Draw:
@@ -270,7 +270,7 @@ def _measure(
 
     squares, count, throughout = 0.0, 0, is_ordinary(truth, eager, candidate)
     for true, given in chunks(truth, eager):
-        true = _computable(true)
+        true = computable(true)
         if throughout:
             squares, count = squares + _norm(true) ** 2, count + true.numel()
             continue
@@ -283,7 +283,7 @@ def _measure(
     draw = _Draw(max(count, min(eager.numel(), 1)), typical)
 
     for parts in chunks(truth, eager, candidate):
-        true, given, got = parts[0].double(), _computable(parts[1]), _computable(parts[2])
+        true, given, got = parts[0].double(), computable(parts[1]), computable(parts[2])
         if not (ordinary := throughout or is_ordinary(*parts)):
             given, got = given.double(), got.double()
             kinds = [_kind(part) for part in (true.to(eager.dtype).double(), given, got)]

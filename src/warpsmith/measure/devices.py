@@ -55,6 +55,16 @@ def named(name: str) -> Device:
         raise InputError(f"unknown target {name!r}: choose from {', '.join(CATALOGUE)}") from None
 
 
+def parse(given: torch.device | str | int | None) -> torch.device:
+    """A user's argument. A number is a GPU's, and None is the current GPU if there is one."""
+    if given is None:
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    except (RuntimeError, TypeError):
+        raise InputError(f"{given!r:.60} is not a device: write 'cuda' or 'cuda:1'") from None
+
+
 @functools.cache
 def describe(device: torch.device) -> Device:
     """Describe a device that is present, borrowing rates from its nearest relative."""

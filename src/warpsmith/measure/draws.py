@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from warpsmith.measure import trees
-from warpsmith.measure.compare import chunks, mask_level, value_range
-from warpsmith.measure.widen import FLOATS, FP8
+from warpsmith.measure.compare import chunks, computable, mask_level, value_range
+from warpsmith.measure.widen import FP8
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Draws:
                     order = torch.randperm(part.numel(), generator=generator, device=part.device)
                     part.copy_(part.flatten()[order].view(part.shape))
                     continue
-                old = _computable(part)
+                old = computable(part)
                 fresh = torch.empty(part.shape, dtype=old.dtype, device=part.device)
                 fresh.normal_(0.0, scale or style.magnitude, generator=generator)
                 if part.dtype in FP8:  # quantised values come close to the end of their range
@@ -67,10 +67,6 @@ def _distinct(tensor: torch.Tensor) -> torch.Tensor:
     return view.as_strided(shape, view.stride())
 
 
-def _computable(part: torch.Tensor) -> torch.Tensor:
-    return part.float() if part.dtype in FP8 else part
-
-
 def _ordinary(part: torch.Tensor, level: float) -> torch.Tensor:
     return part.isfinite() & (part >= level)
 
@@ -78,7 +74,7 @@ def _ordinary(part: torch.Tensor, level: float) -> torch.Tensor:
 def _style(tensor: torch.Tensor) -> _Style | None:
     """None for a tensor that keeps the example's values."""
     wrapped = trees.is_wrapped_float(tensor)
-    is_float = tensor.dtype in FLOATS or tensor.dtype in FP8
+    is_float = tensor.dtype in trees.FLOATS or tensor.dtype in FP8
     if not is_float or wrapped or not trees.is_plain(tensor) or not tensor.numel():
         return None
     tensor = _distinct(tensor)
@@ -87,7 +83,7 @@ def _style(tensor: torch.Tensor) -> _Style | None:
     plain = level == -math.inf and math.isfinite(low - high) and (low, high) != (0, 1)
     squares, count, zeros, ones = 0.0, 0, 0, 0
     for (narrow,) in chunks(tensor):
-        part = _computable(narrow)
+        part = computable(narrow)
         if plain:  # no mask of either kind, which spares most passes
             squares += torch.linalg.vector_norm(part.double()).square().item()
             count += part.numel()

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from warpsmith.measure import state, trees
 from warpsmith.measure.compare import rms
-from warpsmith.measure.widen import FLOATS, Widened
+from warpsmith.measure.widen import Widened
 
 Tensors = dict[str, torch.Tensor]
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -115,11 +115,12 @@ def noise_floors(truth: Tensors, eager: Tensors, slack: float) -> dict[str, floa
     largest = max(filter(math.isfinite, sizes.values()), default=0.0)
     if truth is eager:
         return {path: largest for path, size in sizes.items() if size <= slack * largest}
-    return {
-        path: largest
-        for path, size in sizes.items()
-        if size <= largest / 8 and 1.5 * size <= rms(eager[path])
-    }
+
+    def is_noise(true: float, given: float) -> bool:
+        lost = true <= slack * largest and 1.5 * given <= true  # eager's sum may cancel exactly
+        return lost or (true <= largest / 8 and 1.5 * true <= given)
+
+    return {path: largest for path, size in sizes.items() if is_noise(size, rms(eager[path]))}
 
 
 def state_floors(truth: Tensors, eager: Tensors, slack: float) -> dict[str, float]:
@@ -192,7 +193,7 @@ def _ends(result: Any) -> list[torch.Tensor]:
 
 
 def _differentiable(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in FLOATS or tensor.is_complex()
+    return tensor.dtype in trees.FLOATS or tensor.is_complex()
 
 
 def _distinct(tensors: Tensors, wanted: Callable[[torch.Tensor], bool]) -> list[str]:

@@ -65,13 +65,7 @@ def observe(
         ):
             result = trees.call(program, arguments)
         outcome = Outcome(random=state.random_state() != generators)
-        for path, node in trees.walk(result, "output"):
-            if isinstance(node, torch.Tensor):
-                outcome.outputs[path] = mode.twin(node) if mode else node
-            elif isinstance(node, float):
-                outcome.outputs[path] = torch.tensor(node, dtype=torch.float64, device="cpu")
-            elif isinstance(node, int | str):
-                outcome.constants[path] = node
+        _note_results(outcome, result, mode)
         if backward:
             _differentiate(outcome, sources, backward, seed, mode)
         after = trees.tensors(arguments, "input") | find_state()
@@ -92,6 +86,16 @@ def observe(
         return outcome
     finally:
         snapshot.restore()
+
+
+def _note_results(outcome: Outcome, result: Any, mode: Widened | None) -> None:
+    for path, node in trees.walk(result, "output"):
+        if isinstance(node, torch.Tensor):
+            outcome.outputs[path] = mode.twin(node) if mode else node
+        elif isinstance(node, float):
+            outcome.outputs[path] = torch.tensor(node, dtype=torch.float64, device="cpu")
+        elif isinstance(node, int | str):
+            outcome.constants[path] = node
 
 
 def _differentiate(
@@ -141,11 +145,8 @@ def _has_memory(tensor: torch.Tensor) -> bool:
 
 
 def _overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
-        return tensor.data_ptr() + (last + 1) * tensor.element_size()
-
-    return first.data_ptr() < end(second) and second.data_ptr() < end(first)
+    starts, ends = zip(trees.bounds(first), trees.bounds(second))
+    return max(starts) < min(ends)
 
 
 def _note_aliases(outcome: Outcome, sources: dict[str, torch.Tensor]) -> None:

@@ -14,7 +14,8 @@ from warpsmith.measure.compare import Pool, mismatch, slack
 from warpsmith.measure.gradients import Backward, Tensors
 from warpsmith.measure.outcome import Outcome, observe
 from warpsmith.measure.slices import Slicing, find_slicing
-from warpsmith.measure.widen import FLOATS, FP8, Widened
+from warpsmith.measure.trees import FLOATS
+from warpsmith.measure.widen import FP8, Widened
 
 GROSS = 0.25  # an eager result this far from the truth holds little but noise
 NO_GRADIENT = "no result of the reference has a gradient, so none was compared"

@@ -180,7 +180,7 @@ class _Entry:
         for patience in (1, 3):
             wait(self.device)
             with no_collection():
-                torch.cuda._sleep(int(patience * pause * _CYCLES_A_SECOND))
+                stall(patience * pause)
                 start.record()
                 for _ in range(self.calls):
                     self.call()
@@ -190,6 +190,11 @@ class _Entry:
                 break
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / self.calls
+
+
+def stall(seconds: float) -> None:
+    """Keep the current CUDA stream busy for about this long, so that work queues up behind it."""
+    torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
 
 
 def wait(device: torch.device) -> None:

@@ -15,6 +15,7 @@ import torch
 from warpsmith.base.errors import InputError
 
 Arguments = tuple[Any, ...] | list[Any] | Mapping[str, Any]
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)  # that have arithmetic
 
 
 def as_arguments(inputs: Any) -> Arguments:

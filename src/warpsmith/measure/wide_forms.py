@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from warpsmith.base.errors import Unsupported
+from warpsmith.measure.trees import FLOATS
 
 
 def _scaled_mm(
@@ -24,7 +25,7 @@ def _scaled_mm(
     per_row = shapes == ((len(a), 1), (1, mat2.shape[1]))
     if scale_result is not None or not (per_row or scale_a.numel() == scale_b.numel() == 1):
         raise Unsupported("it scales blocks of a product, or its result")
-    if out_dtype is None or 1 in (out_dtype.itemsize, scale_a.itemsize):
+    if out_dtype not in FLOATS or scale_a.dtype not in FLOATS:
         raise Unsupported("it multiplies into FP8, or under FP8 scales")
     product = a.to(out_dtype) @ mat2.to(out_dtype) * scale_a * scale_b
     return product if bias is None else product + bias

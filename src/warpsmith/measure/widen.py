@@ -12,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import kinks, trees
+from warpsmith.measure.trees import FLOATS
 from warpsmith.measure.wide_forms import WIDE_FORMS
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # exact inputs: they are not widened until used
 _HALF_MIN = torch.finfo(torch.float16).min
 _NAMED_CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
