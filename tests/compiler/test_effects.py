@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiler.agreement import (
+    assert_agree,
     assert_like_eager,
     attend,
     compiled,
@@ -38,6 +39,14 @@ EFFECTS = {
     "write to one of two results": "a, i = x.max(1); a.add_(1); return a, i",
     "setitem": "a = x * 2; b = a.sum(1); a[0] = y[1]; a[:, 2] = 5; x[1] = a[0]; return a + 1, b",
     "setitem by a mask": "a = x.sin(); a[y > 0] = 0; return a.softmax(-1)",
+    "setitem on a fresh one": "b = x.exp(); a = y * 2; a[0] = 1; a[:, 1] = b[:, 0]; return a * b",
+    "setitem between readers": "a = x * 2; a[0] = 1; b = a + y; a[1] = 2; return a * b, b",
+    "setitem under a view": "a = x * 2; v = a.t(); a[0] = 1; return v + 1, a + 1",
+    "setitem, a left view": "a = x * 2; b = a.as_strided((3,), (2,)) + 1; a[0] = 1; return a, b",
+    "setitem from itself": "a = x * 2; a[0] = 1; a[1] = a[0] + a[2]; a[3] = 0; return a, a * y",
+    "setitem amid writes": "a = x * 2; b = a + 1; a.add_(y); a[0] = 1; a.mul_(2); return a, a + b",
+    "setitem with a value read on": "v = x.exp(); a = y * 0; a[:2] = v[2:]; return a * v, v",
+    "left write on a fresh tensor": "a = x * 2; b = a.cumsum_(0); a[0] = 1; return a + y, b * 2",
     "copy": "a = x * 2; b = a + 1; y.copy_(b); a.copy_(x[0]); return a, y * 2",
     "swap": "t = x.clone(); x.copy_(y); y.copy_(t); return x - y",
     "out": "a = x * 2; b = a + 1; torch.add(x, y, out=a); return a * 2, b",
@@ -90,7 +99,16 @@ STEPS = [
     *("{a}.as_strided({a}.shape, {a}.stride())", "{a}.split(99)[0]", "F.dropout({a}, 0.0)"),
     *("{a}.add_({b}.cos())", "{a}.mul_(0.7)", "{a}.tanh_()", "{a}.copy_({b} * 0.9)"),
     *("{a}.triu_()", "{a}.cumsum_(1).div_(9)", "({a}[1].add_(1), {a})[1]"),
+    *("assigned({a}, 1, 0.5)", "assigned({a}, slice(2, 9), {b}[4:11] * 0.5)"),
 ]
+
+
+def assigned(x, where, value):
+    x[where] = value
+    return x
+
+
+HELPERS = {"attend": attend, "assigned": assigned}
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -103,7 +121,7 @@ def test_random_writes_and_views(seed, monkeypatch):
         step = rng.choice(STEPS).format(a=rng.choice(names[-3:]), b=rng.choice(names))
         lines.append(f"t{n} = {step}")
         names.append(f"t{n}")
-    function = from_source("xy", lines, [names[-1], *rng.sample(names, 2)], attend=attend)
+    function = from_source("xy", lines, [names[-1], *rng.sample(names, 2)], **HELPERS)
     inputs = torch.randn(24, 24), torch.randn(24, 24)
     rest = ["aten", "inductor"][seed % 2]
     assert_like_eager(function, *inputs, rest=rest, narrowest=torch.float32)
@@ -119,6 +137,28 @@ def test_writes_to_a_temporary_stay_inside_one_region(device):
     inputs = torch.randn(3, 2, 150, 16, device=device).unbind()
     backend = assert_like_eager(function, *inputs, emitter="triton", narrowest=torch.float32)
     assert len(backend.regions) == 1 and not backend.left and not fallbacks(backend)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_bias_built_by_assignments_leaves_attention_in_one_region(training, device):
+    def function(q, k, v, edge):
+        scores = q @ k.mT * 0.25
+        bias = q.new_zeros(150, 150)
+        bias[:70, 70:] = -100
+        bias[-1] = edge
+        return (scores + bias).softmax(-1) @ v
+
+    def outcome(run, dtype):
+        given = [x.to(dtype).requires_grad_(training) for x in copy.deepcopy(inputs)]
+        out = run(*given)
+        return [out, *torch.autograd.grad(out.square().sum(), given)] if training else [out]
+
+    inputs = [*torch.randn(3, 2, 150, 16, device=device), torch.randn(150, device=device)]
+    fast, backend = compiled(function, "torch" if training and device == "cpu" else "triton")
+    runs = (fast, torch.float32), (function, torch.float32), (function, torch.float64)
+    assert_agree(*(outcome(*run) for run in runs))
+    assert sum("tile by tile" in region.why for region in backend.regions) == 1
+    assert not backend.left and not fallbacks(backend)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:], lambda x: x[0]])

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -128,6 +129,29 @@ def test_what_it_was_not_compiled_for_is_copied_or_refused():
         sources.run(plan.source, "written").ModelNew(40)(x)
 
 
+CONVOLVED = problem(
+    "return self.conv(x).tanh() + 1",
+    "self.conv = nn.Conv2d(16, 64, 3)",
+    "torch.rand(batch, 16, width, width)",
+    width=80,
+)
+
+
+@pytest.mark.parametrize(
+    ("then", "now"), [(True, True), (True, False), (False, True), (False, False)]
+)
+def test_a_convolution_in_tf32_is_refused_once_that_is_forbidden(then, now, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", then)
+    plan = written(CONVOLVED)[0]
+    assert ("nearest_tf32" in plan.source) == then
+    module = sources.run(plan.source, "written")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", now)
+    # The device is checked last, so that error means that the setting has passed.
+    words = "TF32 allowed" if then and not now else "must be a CUDA tensor"
+    with pytest.raises(RuntimeError, match=words):
+        module.ModelNew(80)(*module.get_inputs())
+
+
 @pytest.mark.parametrize(
     ("forward", "init", "reason"),
     [
@@ -157,7 +181,10 @@ def test_names_of_the_problem_keep_their_meaning():
     assert (found["re"].__name__, found["N"], found["r"], found["g"] > 3) == ("os", 1, r"/\.", True)
 
 
-def test_a_graph_is_made_again_when_a_weight_moves(monkeypatch):
+@pytest.mark.parametrize("change", ["weight", "convolutions", "products"])
+def test_a_graph_is_made_again_when_a_weight_moves_or_tf32_is_switched(
+    change, request, monkeypatch
+):
     """With CUDA's capture imitated: a replay runs on the tensors that the capture saw."""
     from runtime.capture_on_cpu import Tape
 
@@ -187,8 +214,14 @@ def test_a_graph_is_made_again_when_a_weight_moves(monkeypatch):
 
     held = []
     for turn in range(1, 8):
-        if turn == 4:
+        if turn == 4 and change == "weight":
             model.weight.data = torch.randn(3, 3)
+        elif turn == 4 and change == "convolutions":
+            monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        elif turn == 4:
+            matmul = torch.backends.cuda.matmul
+            request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+            matmul.fp32_precision = "tf32"
         if turn == 7:
             model = copy.deepcopy(model)
         x = torch.randn(2, 3)

@@ -146,6 +146,19 @@ def test_what_cannot_be_derived_takes_a_second_pass(device):
     assert kernels[0].source.count("    for j") == 2
 
 
+def test_a_term_that_doubles_with_each_step_takes_a_second_pass():
+    def function(x):
+        y = x - x.mean(-1, keepdim=True)
+        for _ in range(40):
+            y = (y + y) * 0.5
+        return (y * x).sum(-1)
+
+    x = torch.randn(5, 53)
+    fast, kernels = tiled(function, (x,), "torch")
+    torch.testing.assert_close(fast(x), function(x))
+    assert kernels[0].source.count("    for j") == 2
+
+
 def test_the_numerical_check_rejects_a_fold_without_its_repair():
     size = build.size("n")
     axis, j = build.axis("j", size), build.axis("at", size)

@@ -1,13 +1,22 @@
 """Whole graphs: modes, gradients, sizes and whatever stands between the regions."""
 
+import pickle
+import runpy
+
 import pytest
 import torch
 import torch.nn.functional as F
 from compiler.agreement import assert_agree, assert_like_eager, attend, compiled, fallbacks, pair
+from derivative import gradients
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from warpsmith.base.errors import InputError
+from warpsmith.compiler.backend import Backend
+from warpsmith.compiler.frontend.fx_tools import compile_afresh
+from warpsmith.compiler.frontend.rules import RULES, read
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.kernel import Kernel
 
 
 def fuses_products(backend):
@@ -216,6 +225,46 @@ def test_what_is_left_is_named_with_its_line():
     assert left.reason == "logcumsumexp: the compiler has no rule for it"
     assert left.source.startswith("test_graphs.py:")
     assert len(backend.regions) == 2
+
+
+def test_the_users_line_is_cited_from_a_folder_named_torch(tmp_path):
+    path = tmp_path / "torch" / "mine.py"
+    path.parent.mkdir()
+    path.write_text("import torch\ndef run(x):\n    return torch.nn.functional.normalize(x)\n")
+    run = runpy.run_path(str(path), run_name=__name__)["run"]
+    fast, backend = compiled(lambda x: run(x))
+    fast(torch.randn(4, 6))
+    assert [region.sources for region in backend.regions] == [["mine.py:3"]]
+
+
+def test_a_model_that_is_all_pytorchs_cites_no_line():
+    backend = Backend()
+    compile_afresh(nn.LayerNorm(6), backend)(torch.randn(4, 6))
+    assert [region.sources for region in backend.regions] == [[]]
+
+
+def test_math_that_goes_through_pytorch_cites_its_own_lines():
+    kernel = Kernel("E[i,j] = exp(X[i,j])\n\nS[i] = sum[j](E[i,j])", file="folder/rows.ws")
+    fast, backend = compiled(pickle.loads(pickle.dumps(kernel.reference)), fullgraph=True)
+    x = torch.randn(4, 6)
+    torch.testing.assert_close(fast(X=x), x.exp().sum(1))
+    assert [region.sources for region in backend.regions] == [["rows.ws:1", "rows.ws:3"]]
+
+
+def test_one_rule_is_all_that_an_operation_needs(monkeypatch):
+    def cross(call, a, b, dim):
+        def element(row, i):
+            j, k = (build.apply("mod", build.add(i, n), 3) for n in (1, 2))
+            terms = (build.mul(read(a, [row, p]), read(b, [row, q])) for p, q in ((j, k), (k, j)))
+            return build.sub(*terms)
+
+        return call.define(element)
+
+    monkeypatch.setitem(RULES, "linalg_cross", cross)
+    inputs = gradients.drawn((5, 3), (5, 3), dtype=torch.float32)
+    fast, backend = compiled(function := lambda a, b: torch.linalg.cross(a, b) * 2)
+    torch.testing.assert_close(gradients.step(fast, inputs), gradients.step(function, inputs))
+    assert len(backend.regions) == 1 and not backend.left
 
 
 def test_an_index_out_of_range_is_an_error():

@@ -14,7 +14,7 @@ from compiler import pipelined
 from compiler import test_skipping as skipping
 from compiler.pipelined import PROGRAMS, assert_right, heads, matrices, piped, with_pipeline
 
-from warpsmith.compiler import generate
+from warpsmith.compiler import hopper_steps
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.simulator import hopper as simulated
@@ -256,14 +256,14 @@ def test_a_listing_runs_without_warpsmith(tmp_path):
 @pytest.mark.gpu
 def test_the_search_refuses_a_pipeline_that_disagrees(monkeypatch):
     require_hopper()
-    emit = generate.emit_hopper
+    emit = hopper_steps.emit_hopper
 
     def miscompiled(design, name):
         source = emit(design, name)
         source.text = source.text.replace("tl.exp2(", "tl.abs(")
         return source
 
-    monkeypatch.setattr(generate, "emit_hopper", miscompiled)
+    monkeypatch.setattr(hopper_steps, "emit_hopper", miscompiled)
     inputs, backend = heads("cuda", 4096, 4096, 128, count=16), Backend(Options(rest="aten"))
     with torch.no_grad():
         run = torch.compile(workloads.attention, backend=backend)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from compiler.pipelined import FEW, assert_right, heads, matrices, piped, with_pipeline
 
-from warpsmith.compiler import generate
+from warpsmith.compiler import hopper_steps
 from warpsmith.compiler.backend import Backend, Options
 from warpsmith.compiler.emit.triton_runtime import Binaries
 from warpsmith.compiler.listing import list_model
@@ -34,7 +34,7 @@ def test_a_fault_in_the_emitter_leaves_tritons_best_schedule(part, monkeypatch):
     def faulty(*_):
         raise KeyError("a fault")
 
-    monkeypatch.setattr(generate, part, faulty)
+    monkeypatch.setattr(hopper_steps, part, faulty)
     inputs = heads("cpu", 70 + len(part), 70, 32, torch.float16, count=1)
     kernel = served_by("hopper", workloads.attention, inputs)
     assert kernel.emitter == "triton" and "a fault" in kernel.fallback

@@ -46,7 +46,7 @@ def always(schedule):
     original = generate.Generator.candidates
 
     def candidates(self, fused, may_split=True):
-        if may_split and plain_products(self._lowered(fused, Shape()).kernel, self.sizes):
+        if may_split and plain_products(self.lowered(fused, Shape()).kernel, self.sizes):
             return Candidates([schedule], schedule)
         return original(self, fused, may_split)
 

@@ -99,6 +99,31 @@ def input_written_later(q, k, v):
     return result + own.mul_(3)
 
 
+def input_assigned_to_later(q, k, v):
+    bias = q[:, 0].sort()[0]
+    result = (q @ k.mT + bias).softmax(-1) @ v
+    bias[0] = 3
+    return result + bias[:, None]
+
+
+def input_written_among_others(q, k, v):
+    bias, other = q[:, 0].sort()[0], k[:, 0].sort()[0]
+    result = (q @ k.mT + bias).softmax(-1) @ v
+    torch._foreach_add_([bias, other], 3)
+    return result + (bias * other)[:, None]
+
+
+def result_assigned_to(q, k, v):
+    result = attend(q, k, v)
+    result[q[:, 0] > 0] = 0
+    return result
+
+
+def result_added_to_later(q, k, v):
+    result = attend(q, k, v)
+    return result.add_(k.sort(0)[0]).mT.add_(v.mT)
+
+
 GRAPHS = {
     "detach": lambda q, k, v: attend(q, k.detach(), v) + attend(q.detach(), k, v.detach()),
     "data": lambda q, k, v: attend(q.data * q, k, v),
@@ -119,7 +144,8 @@ GRAPHS = {
     for function in (
         hooked, partly_without_grad, written_without_grad, written_through_data,
         written_through_detach, detached_then_written, overwritten, straight_through,
-        input_written_later, made_without_grad_then_written,
+        input_written_later, made_without_grad_then_written, input_assigned_to_later,
+        input_written_among_others, result_assigned_to, result_added_to_later,
     )
 }  # fmt: skip
 

@@ -7,7 +7,7 @@ import torch
 from warpsmith.compiler.emit.arguments import arguments
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.steps import Buffers, HopperStep, Step
+from warpsmith.compiler.steps import Buffers, Step
 
 Allocation = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
 
@@ -87,7 +87,7 @@ def _without_repeats(
     for step in steps:
         key: object = step
         results = step.kernel.written()
-        if not isinstance(step, HopperStep) and not any(tensor in shared for tensor in results):
+        if step.shareable and not any(tensor in shared for tensor in results):
             own = slots | {tensor: -1 - n for n, tensor in enumerate(results)}
             given = arguments(step.source, step.blocks, sizes.values, own)
             layouts = [_layout(tensor, sizes) for tensor in results]

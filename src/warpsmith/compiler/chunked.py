@@ -34,7 +34,7 @@ class Chunked(Signature):
             host_value(e, sizes) for e in (chunks.length, chunks.row_bytes, chunks.chunk_bytes)
         )
         step = cutting.rows_of_chunk(length, row_bytes, chunk_bytes)
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+        with torch.no_grad(), torch._C._DisableAutocast():
             self._run(chunks.before, values, sizes)
             for share in chunks.gathered.values():
                 values[share.whole] = self._empty(share.whole, share.whole.dtype, sizes)

@@ -7,8 +7,9 @@ from warpsmith.compiler.frontend.fx_tools import example
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import HALVES, Tensor, find
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION, Stage
+from warpsmith.compiler.schedule.partition import SHORT_CONTRACTION
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.stages import Stage
 from warpsmith.compiler.schedule.sweeps import FEWEST_ROWS
 from warpsmith.compiler.schedule.traits import TILE, Traits
 from warpsmith.measure.devices import describe

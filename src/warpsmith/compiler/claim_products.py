@@ -1,18 +1,18 @@
 """Which float32 products are worth taking from the vendor, who uses no tensor cores for them."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from warpsmith.compiler.derivative.sheet import readers_of
 from warpsmith.compiler.frontend.fx_tools import example
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule import product_costs as costs
-from warpsmith.compiler.schedule.partition import Stage
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.stages import Stage
 from warpsmith.compiler.schedule.traits import Traits, linked_operands
 from warpsmith.measure.devices import CATALOGUE, Device, describe
 
@@ -32,11 +32,7 @@ class Products:
     ) -> None:
         self.graph, self.traits, self.left = graph, traits, "products" in graph.left
         sizes = Sizes(graph.symbols.examples)
-        self.readers: dict[Tensor, list[Definition]] = defaultdict(list)
-        for definition in definitions:
-            for tensor in {load.value for load in definition.loads}:
-                self.readers[tensor].append(definition)
-        self.reductions = {d.tensor for d in definitions if d.body.op == "reduce"}
+        self.readers = readers_of(definitions)
         self.linked = linked_operands(definitions, traits, sizes)
         self.homes: dict[Tensor, Tensor] = {}
         self.work: dict[Tensor, costs.Work] = {}
@@ -52,7 +48,7 @@ class Products:
     def _home(self, tensor: Tensor) -> Tensor | None:
         while tensor not in self.graph.homes:
             readers = self.readers[tensor]
-            if len(readers) != 1 or readers[0].tensor in self.reductions:
+            if len(readers) != 1 or readers[0].body.op == "reduce":
                 return None
             tensor = readers[0].tensor
         return tensor

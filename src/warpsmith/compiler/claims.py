@@ -1,7 +1,8 @@
 """Chooses the regions of a graph that warpsmith compiles."""
 
+import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import fx
@@ -15,15 +16,15 @@ from warpsmith.compiler.frontend.fx_tools import example, hint
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.ir.nodes import FP8, Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition, closure
-from warpsmith.compiler.schedule.partition import Stage, partition, reduced_as_made
+from warpsmith.compiler.schedule.partition import partition, reduced_as_made
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.stages import Stage
 from warpsmith.compiler.schedule.traits import TILE, traits_of
 from warpsmith.measure.devices import describe
 
 PIPELINED_LENGTH = 4096
-LONG_ENOUGH = (
-    1024  # a size that can change is planned for at least this, unless products sum over it
-)
+# A size that can change is planned for at least this, unless products sum over it.
+LONG_ENOUGH = 1024
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Claims:
         ranks = {tensor: n for n, tensor in enumerate(definitions)}
         live_ranks = [ranks[d.tensor] for d in live]
         deadlines = {
-            t: at if at == math.inf else sum(r < at for r in live_ranks) - 1
+            t: at if at == math.inf else bisect.bisect_left(live_ranks, at) - 1
             for t, at in required.items()
         }
         self.traits = traits_of(live, self.sizes)
@@ -68,7 +69,7 @@ class Claims:
         self.hidden = self.layers.hidden(stages, required)
         self.stored -= self.hidden
         self.declined: dict[Tensor, str] = {}
-        self.claims = join_pairs(list(self._claims(stages)), self.traits, ranks, required)
+        self.claims = join_pairs(list(self._claims(stages, ranks)), self.traits, ranks, required)
 
     def _simplify(self) -> dict[Tensor, str]:
         """The tensors that get a cheaper definition, each with how."""
@@ -85,11 +86,7 @@ class Claims:
         """The traced call may be a short one; regions must be drawn for the long ones too."""
         examples = dict(self.graph.symbols.examples)
         inputs = [tensor.shape for tensor in self.graph.inputs if len(tensor.shape) > 1]
-        widths = {
-            shape[-1].value
-            for shape in inputs
-            if self.graph.builder.definitions and shape[-1].op == "size"
-        }
+        widths = {shape[-1].value for shape in inputs if shape[-1].op == "size"}
         lengths = {shape[-2].value for shape in inputs if shape[-2].op == "size"}
         # A divisor that outgrew its dividend would leave an empty axis.
         extents = [a.extent for d in self.graph.builder.definitions.values() for a in d.scope]
@@ -122,7 +119,7 @@ class Claims:
                 required[value] = min(required.get(value, math.inf), first)
         return required
 
-    def _claims(self, stages: list[Stage]) -> Iterator[Claim]:
+    def _claims(self, stages: list[Stage], ranks: Mapping[Tensor, int]) -> Iterator[Claim]:
         graph = self.graph
         owners = {tensor: stage for stage in stages for tensor in stage.stores}
         for stage in stages:
@@ -140,9 +137,8 @@ class Claims:
                 members += [other for other in dict.fromkeys(inner) if other not in members]
             inlined = {tensor for member in members for tensor in member.inlined}
             # A stage that lends a statistic may compute much else, which stays its own.
-            definitions = closure(
-                {t: d for t, d in graph.builder.definitions.items() if t in inlined}, outputs
-            )
+            ordered = sorted(inlined, key=ranks.__getitem__)
+            definitions = closure({t: graph.builder.definitions[t] for t in ordered}, outputs)
             claimed, why = self._judge(definitions, outputs)
             if claimed:
                 yield Claim(outputs, definitions, members, why)

@@ -64,7 +64,8 @@ class Kernel:
             if isinstance(value, torch.Tensor):
                 parts += (name, value.shape, value.dtype, value.device)
             else:
-                parts += (name, type(value), value if isinstance(value, int | float) else None)
+                # A number goes by its text, since -0.0 equals 0.0.
+                parts += (name, type(value), isinstance(value, int | float) and repr(value))
         key = tuple(parts)
         call = self._calls.get(key)
         if call is None:

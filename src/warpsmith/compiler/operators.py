@@ -21,21 +21,16 @@ _defined: set[str] = set()
 _saved: weakref.WeakKeyDictionary[Any, Writes] = weakref.WeakKeyDictionary()
 
 
-def define(name: str, compiled: Compiled, run: Callable[..., Results]) -> Any:
-    """An operator that calls `run` as `compiled` is called."""
-    return _define(
-        name, compiled, lambda tensors, numbers: compiled.sizes([*tensors, *numbers]), run
-    )
-
-
-def _define(
+def define(
     name: str,
     program: Compiled | Chunked,
-    sizes_of: Callable[..., dict[str, Any]],
     run: Callable[..., Results],
+    called_as: Compiled | None = None,
 ) -> Any:
+    """An operator that calls `run`, with the arguments and the results of `program`."""
+
     def fake(tensors: Sequence[torch.Tensor], numbers: Sequence[int]) -> list[torch.Tensor]:
-        sizes, outputs = sizes_of(tensors, numbers), program.program.outputs
+        sizes, outputs = (called_as or program).sizes([*tensors, *numbers]), program.program.outputs
         return [
             torch.empty_strided(
                 [size_value(extent, sizes) for extent in output.shape],
@@ -71,9 +66,6 @@ def define_differentiable(
     kept = enumerate(pair.keeps, len(pair.reads))
     visible = {n: place for place, n in kept if n < len(source.program.outputs)}
 
-    def sizes_of(tensors: Sequence[Any], numbers: Sequence[Any]) -> dict[str, Any]:
-        return source.sizes([*tensors, *numbers])
-
     def run(*args: Any) -> Results:
         announce(args)
         results = passes.forward.run(args[: len(source.program.inputs)], source.sizes(args))
@@ -90,7 +82,7 @@ def define_differentiable(
         return backward(*args)
 
     def save(ctx: Any, inputs: tuple[Any, Any], output: list[torch.Tensor]) -> None:
-        sizes = sizes_of(*inputs)
+        sizes = source.sizes([*inputs[0], *inputs[1]])
         ctx.numbers = [sizes[size] for size in backward.extra_sizes]
         ctx.save_for_backward(*(inputs[0][n] for n in pair.reads), *(output[n] for n in pair.keeps))
         ctx.mark_non_differentiable(*(x for n, x in enumerate(output) if n not in moving))
@@ -105,10 +97,8 @@ def define_differentiable(
             results = reverse(given, ctx.numbers)
         return passes.gradients(results), None if source.extra_sizes else []
 
-    reverse = _define(
-        f"{name}_backward", backward, lambda xs, ns: backward.sizes([*xs, *ns]), run_backward
-    )
-    operator = _define(name, passes.forward, sizes_of, run)
+    reverse = define(f"{name}_backward", backward, run_backward)
+    operator = define(name, passes.forward, run, called_as=source)
     torch.library.register_autograd(operator, differentiate, setup_context=save, lib=_library)
     return operator
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpsmith.base.errors import InputError
+from warpsmith.compiler.emitters import EMITTERS
 
-EMITTERS = ("hopper", "cuda", "triton", "torch")
 # Work that PyTorch has good kernels for. It is compiled only in inference, for a GPU emitter, and
 # under `rest="aten"`.
 FAMILIES = ("convolutions", "products", "pooling", "scans", "statistics", "sums")
@@ -29,7 +29,8 @@ class Options:
     leave: Collection[str] = ()  # the `FAMILIES` that stay with PyTorch even so
 
     def __post_init__(self) -> None:
-        for name, allowed in (("rest", ("inductor", "aten")), ("emitter", EMITTERS)):
+        emitters = [emitter.name for emitter in EMITTERS]
+        for name, allowed in (("rest", ["inductor", "aten"]), ("emitter", emitters)):
             if (value := getattr(self, name)) not in (None, *allowed):
                 *others, last = map(repr, allowed)
                 raise InputError(
@@ -39,6 +40,8 @@ class Options:
             raise InputError(
                 f"option tune_seconds={self.tune_seconds!r} must be a number, 0 or more"
             )
+        if not isinstance(self.choices, Mapping | None):
+            raise InputError(f"option choices={self.choices!r} must be a dict of schedules")
         listed = isinstance(self.leave, list | tuple | set | frozenset)
         if not listed or not all(name in FAMILIES for name in self.leave):
             raise InputError(

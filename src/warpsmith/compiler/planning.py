@@ -12,22 +12,20 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.bound import Bound
+from warpsmith.compiler.emitters import EMITTERS
 from warpsmith.compiler.generate import Generator
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.ir.program import Program, transform
 from warpsmith.compiler.options import Options
-from warpsmith.compiler.schedule.convolution_operands import join_copies
 from warpsmith.compiler.schedule.convolutions import allows_tf32, in_tf32
 from warpsmith.compiler.schedule.crossing import pair_crossings
 from warpsmith.compiler.schedule.fuse import Fused, fuse
-from warpsmith.compiler.schedule.in_place import overwritable, picking
+from warpsmith.compiler.schedule.in_place import overwritable
 from warpsmith.compiler.schedule.partition import partition
 from warpsmith.compiler.schedule.row_work import join_row_work
 from warpsmith.compiler.schedule.siblings import join_siblings
 from warpsmith.compiler.schedule.sizes import Layout, Sizes, Specialise, dense_strides
-from warpsmith.compiler.schedule.sweeps import join_sweeps
-from warpsmith.compiler.schedule.window_nest import join_windows
 from warpsmith.compiler.schedule.windows import lay_out_temporaries
 from warpsmith.compiler.search import Search
 from warpsmith.compiler.steps import Step
@@ -141,23 +139,18 @@ def _schedule(
     ahead: bool,
     search: type[Search],
 ) -> None:
-    emitter = options.emitter or ("triton" if device.is_gpu else "torch")
-    interpreted = emitter != "torch" and not device.is_gpu
+    name = options.emitter or (None if device.is_gpu else "torch")
+    interpreted = name != "torch" and not device.is_gpu
     at_hand = tensors is not None or (ahead and torch.cuda.is_initialized())
     index = torch.cuda.current_device() if device.is_gpu and at_hand else None
     target = CATALOGUE["h100"] if interpreted else device
-    generator = Generator(plan.sizes, target, tf32, interpreted, index, options.emitter)
+    generator = Generator(EMITTERS, name, plan.sizes, target, tf32, interpreted, index)
     known: dict[Tensor, torch.Tensor] | None = None
-    if tensors and device.is_gpu and emitter != "torch":
+    if tensors and device.is_gpu and name != "torch":
         known = dict(zip(plan.program.inputs, tensors, strict=True))
-    if emitter in ("triton", "cuda") and options.emitter != "triton":
-        plan.fused = join_windows(plan.fused, plan.sizes)
-    if emitter in ("triton", "cuda"):
-        start = picking(plan.fused, _stored_anyway(plan))
-        plan.fused[start:] = join_sweeps(plan.fused[start:], plan.program.outputs, plan.sizes)
-    if emitter != "torch":
-        plan.fused = join_copies(plan.fused)
-    _choose(plan, search(generator, options, known, ahead), emitter)
+    for emitter in generator.offered:
+        plan.fused = emitter.join(plan.fused, plan.program.outputs, _stored_anyway(plan))
+    _choose(plan, search(generator, options, known, ahead))
 
 
 def time_schedules(plan: Plan, tensors: Sequence[torch.Tensor]) -> None:
@@ -167,20 +160,20 @@ def time_schedules(plan: Plan, tensors: Sequence[torch.Tensor]) -> None:
         search.ahead = search.untimed = False
         plan.untimed = None
         with deep_recursion():
-            _choose(plan, search, search.options.emitter or "triton")
+            _choose(plan, search)
 
 
 def _stored_anyway(plan: Plan) -> set[Tensor]:
     return {d.tensor for d in plan.program.definitions if d.role == "stored"}
 
 
-def _choose(plan: Plan, search: Search, emitter: str) -> None:
+def _choose(plan: Plan, search: Search) -> None:
     generator, known, stored_anyway = search.generator, search.tensors, _stored_anyway(plan)
     on_gpu = generator.device.is_gpu and not generator.interpreted
     plan.steps = []
     for fused in plan.fused:
         plain = on_gpu and search.options.emitter is None and vendor_step(fused, plan.sizes)
-        steps = [plain] if plain else _steps(fused, emitter, search)
+        steps = [plain] if plain else _steps(fused, search)
         steps[-1].overwrites = overwritable(fused, stored_anyway, plan.sizes)
         plan.steps += steps
         if known and fused is not plan.fused[-1]:
@@ -190,17 +183,17 @@ def _choose(plan: Plan, search: Search, emitter: str) -> None:
     plan.choices, plan.untimed = search.choices, search if search.untimed else None
 
 
-def _steps(fused: Fused, emitter: str, search: Search) -> list[Step]:
+def _steps(fused: Fused, search: Search) -> list[Step]:
     """A failing emitter falls to the next, and each step says so."""
     fallback = None
-    if emitter != "torch":
+    if search.generator.triton.offered:
         try:
             if importlib.util.find_spec("triton") is None:
                 raise Unsupported("Triton is not installed")
             return search.best(fused)
         except Unsupported as why:
             fallback = str(why)
-    steps = search.generator.torch_steps(fused)
+    steps = search.generator.torch.only_steps(fused)
     for step in steps:
         step.fallback = fallback
     return steps

@@ -7,26 +7,24 @@ import functools
 import logging
 import os
 import sys
-import time
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from warpsmith.base import cache
+from warpsmith.base import affinity, cache
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.bound import Bound
-from warpsmith.compiler.generate import Generator
-from warpsmith.compiler.ir.nodes import Tensor, find
+from warpsmith.compiler.generate import Emitter, Generator
+from warpsmith.compiler.ir.nodes import Tensor
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.schedule.fuse import Fused
-from warpsmith.compiler.schedule.space import Candidates, Pipeline, Schedule, is_starved
-from warpsmith.compiler.schedule.tiling import Shape
+from warpsmith.compiler.schedule.space import Candidates, Schedule, is_starved
 from warpsmith.compiler.schedule.window_nest import windows_apart
-from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.steps import Step
 from warpsmith.compiler.version import compiler_version
-from warpsmith.compiler.window_steps import Windows
+from warpsmith.compiler.window_steps import Cuda, Windows
 from warpsmith.measure.timing import time_interleaved
 
 log = logging.getLogger(__name__)
@@ -50,26 +48,26 @@ class Search:
         self.generator, self.options, self.tensors = generator, options, tensors
         self.ahead, self.untimed = ahead, False
         self.choices: dict[str, Any] = {}
-        self.failures: dict[Fused, str] = {}
+        self.failures: dict[tuple[Fused, Emitter], str] = {}
         self._generated: dict[tuple[Fused, Schedule], list[Step]] = {}
 
     def best(self, fused: Fused) -> list[Step]:
-        if self.generator.windows(fused) is not None:
+        if self.generator.emitter(Cuda).windows(fused) is not None:
             return self._best_of_windows(fused)
         steps = self._chosen(fused)
-        if all(step.emitter != "hopper" for step in steps):
-            reason = self.generator.pipelines(fused)[1] or self.failures.get(fused)
-            for step in steps:
-                step.fallback = reason if find(step.kernel.exprs(), "dot") else None
+        for emitter in reversed(self.generator.offered):
+            if not emitter.general and all(step.emitter != emitter.name for step in steps):
+                emitter.excuse(fused, steps, self.failures.get((fused, emitter)))
         return steps
 
     def _best_of_windows(self, fused: Fused) -> list[Step]:
-        nests = self.generator.nests
-        if isinstance(nests[fused], Windows):
+        """What the `cuda` emitter leaves is taken apart for the others."""
+        cuda = self.generator.emitter(Cuda)
+        if isinstance(cuda.windows(fused), Windows):
             try:
                 return self._chosen(fused)
             except Unsupported as why:
-                nests[fused] = f"cuda: {why}"
+                cuda.leave(fused, why)
         if fused.columns:
             parts = (dataclasses.replace(part, columns=None) for part in fused.parts())
             return [step for part in parts for step in self.best(part)]
@@ -78,13 +76,16 @@ class Search:
         # What the windows write does not exist yet, so the rest cannot be timed.
         last = self._first(rest, self.generator.key(rest)) if windows else self._chosen(rest)
         for step in last:
-            step.fallback = str(nests[fused])
+            step.fallback = str(cuda.windows(fused))
         return [*steps, *last]
 
     def _drop(self, fused: Fused, schedule: Schedule, error: object) -> None:
         log.info("dropped %s: %s", schedule, error)
-        if schedule.pipeline is not None:
-            self.failures.setdefault(fused, f"hopper: {_last_line(error)}")
+        owner = self.generator.owner(schedule)
+        self.failures.setdefault((fused, owner), f"{owner.name}: {_last_line(error)}")
+
+    def _is_plain(self, schedule: Schedule) -> bool:
+        return self.generator.owner(schedule) is self.generator.triton
 
     def _chosen(self, fused: Fused) -> list[Step]:
         key = self.generator.key(fused)
@@ -112,15 +113,7 @@ class Search:
         if stored is None:
             return None
         try:
-            pipeline = Pipeline(**stored["pipeline"]) if stored.get("pipeline") else None
-            if pipeline and self.options.emitter == "triton":
-                return None
-            shape = Shape(**stored["shape"])
-            sliding = stored.get("sliding")
-            sliding = sliding and Sliding(**{**sliding, "runs": tuple(sliding["runs"])})
-            parts = {"shape": shape, "pipeline": pipeline, "sliding": sliding}
-            schedule = Schedule(**{**stored, **parts})
-            steps = self.generator.gpu_steps(fused, schedule)
+            steps = self.generator.gpu_steps(fused, self.generator.restored(stored))
             self._compile(steps)
         except Exception as error:  # an entry that no longer works is searched for again
             log.info("a stored schedule is of no use: %s", error)
@@ -131,10 +124,10 @@ class Search:
     def _first(self, fused: Fused, key: str, candidates: Candidates | None = None) -> list[Step]:
         failure: Exception | None = None
         promising, last_resort = candidates or self.generator.candidates(fused)
-        if all(schedule.pipeline for schedule in promising):
-            promising = [*promising, *self.generator.triton_candidates(fused).promising]
+        if self._is_plain(last_resort) and not any(map(self._is_plain, promising)):
+            promising = [*promising, *self.generator.triton.plain(fused, True).promising]
         # With no timing to go by, a schedule that spills gives way to the next, if that does not.
-        pair = [schedule for schedule in promising[:2] if schedule.pipeline or schedule.sliding]
+        pair = [schedule for schedule in promising[:2] if not self._is_plain(schedule)]
         if len(pair) == 2 and self._spills(fused, pair[0]) and not self._spills(fused, pair[1]):
             promising = promising[1:]
         for schedule in (*promising, last_resort):
@@ -212,11 +205,11 @@ class Search:
     def _is_starved(self, plans: Mapping[Schedule, list[Step]]) -> bool:
         """Under a CUDA graph, such a kernel takes several times as long as its launch."""
         sizes, device = self.generator.sizes, self.generator.device
-        first = next((s for s in plans if s.pipeline is None and s.sliding is None), None)
+        first = next(filter(self._is_plain, plans), None)
         return first is not None and is_starved(plans[first][0].kernel, first, sizes, device)
 
     def _first_to_agree(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> Schedule:
-        """Assemblers have miscompiled Hopper's products, so a pipeline must agree with Triton."""
+        """Assemblers have miscompiled Hopper's products, so others must agree with Triton."""
         known, sizes = self.tensors or {}, self.generator.sizes
 
         @functools.cache
@@ -224,7 +217,7 @@ class Search:
             run = Bound(plans[schedule], list(known), fused.written(), sizes, self.device())
             return run(list(known.values()))
 
-        plain = next((schedule for schedule in plans if schedule.pipeline is None), None)
+        plain = next(filter(self._is_plain, plans), None)
         for schedule in plans:
             if plain in (None, schedule) or all(map(_alike, results(schedule), results(plain))):
                 return schedule
@@ -233,18 +226,15 @@ class Search:
 
     def _compile_all(self, fused: Fused, plans: Mapping[Schedule, list[Step]]) -> list[Schedule]:
         """The schedules that compile within the time allowed, in their order."""
-        deadline = time.monotonic() + self.options.tune_seconds
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        seconds = min(self.options.tune_seconds, threading.TIMEOUT_MAX)
+        cores = len(affinity.allowed())
         start = _give_way if self.ahead else None
         with concurrent.futures.ThreadPoolExecutor(cores, initializer=start) as pool:
             jobs = {
                 s: [pool.submit(self._compile, [step]) for step in steps]
                 for s, steps in plans.items()
             }
-            for group in jobs.values():
-                for job in group:
-                    with contextlib.suppress(Exception):
-                        job.result(max(deadline - time.monotonic(), 0))
+            concurrent.futures.wait([job for group in jobs.values() for job in group], seconds)
             pool.shutdown(cancel_futures=True)
         ready = []
         for schedule, group in jobs.items():
@@ -253,8 +243,8 @@ class Search:
                 self._drop(fused, schedule, error)
             else:
                 ready.append(schedule)
-        if any(schedule.pipeline for schedule in ready):
-            self.failures.pop(fused, None)
+        for schedule in ready:
+            self.failures.pop((fused, self.generator.owner(schedule)), None)
         return ready
 
 

@@ -11,7 +11,7 @@ from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.claims import Claim, Claims
-from warpsmith.compiler.frontend.fx_tools import example, example_tensors, hint, size_node
+from warpsmith.compiler.frontend.fx_tools import example, example_tensors, size_node, traced_layout
 from warpsmith.compiler.frontend.graph import LoweredGraph
 from warpsmith.compiler.frontend.tracing import is_plain
 from warpsmith.compiler.ir import build
@@ -37,26 +37,33 @@ class _Call:
 def splice(
     graph: LoweredGraph, claims: Claims, options: Options, as_operators: bool
 ) -> list[Region]:
-    # Every reference is copied before any node is replaced.
+    # Every reference is copied before any node is replaced. Nodes compare by their graph's order.
     calls = []
     for claim in claims.claims:
         try:
             calls.append(_prepare(graph, claims, claim, options))
         except Unsupported as why:
             claims.declined |= {definition.tensor: str(why) for definition in claim.definitions}
-    order = {node: n for n, node in enumerate(graph.graph.nodes)}
     results: dict[fx.Node, fx.Node] = {}
     turned: dict[Tensor, fx.Node] = {}
+
+    def changes(node: fx.Node, after: fx.Node) -> bool:
+        # A `_foreach_` operation on fake tensors leaves their versions as they were.
+        return graph.memory.is_written_after(node, after) or (
+            not as_operators and _was_written(node)
+        )
+
     for call in calls:
         homes = [graph.homes[tensor] for tensor in call.claim.outputs]
-        with graph.graph.inserting_before(max(homes, key=order.__getitem__)):
+        with graph.graph.inserting_before(max(homes)):
             for node, tensor in call.inputs.items():
                 dim = None if tensor in turned else _badly_placed(tensor, node, call.claim, claims)
                 if dim is not None:
                     turned[tensor] = _outermost(node, dim)
             tensors = [turned.get(tensor, node) for node, tensor in call.inputs.items()]
-            if call.wanted and not as_operators:
-                tensors = [*map(_unchanging, tensors)]
+            # Backward may read an input or a result where eager's would not.
+            if call.wanted:
+                tensors = [_copied(t, changes(t, max(homes))) for t in tensors]
             for n in call.stopped:
                 tensors[n] = graph.graph.call_method("detach", (tensors[n],))
             if as_operators:
@@ -65,11 +72,13 @@ def splice(
             else:
                 made = graph.graph.call_function(call.region, (*tensors, *call.sizes))
             for n, home in enumerate(homes):
-                results[home] = graph.graph.call_function(operator.getitem, (made, n))
+                result = graph.graph.call_function(operator.getitem, (made, n))
+                # Without Inductor, forward is run again if a result was written to.
+                exposed = bool(call.wanted) and as_operators and changes(home, max(homes))
+                results[home] = _copied(result, exposed)
                 results[home].meta.update(home.meta)
-    order = {node: n for n, node in enumerate(graph.graph.nodes)}
     for home, result in results.items():
-        for user in [user for user in home.users if order[user] > order[result]]:
+        for user in [user for user in home.users if user > result]:
             user.replace_input_with(home, result)
     taken = {node for call in calls for node in call.replaced}
     _settle_dropouts(graph, taken)
@@ -104,11 +113,13 @@ def _outermost(node: fx.Node, dim: int) -> fx.Node:
     )
 
 
-def _unchanging(node: fx.Node) -> fx.Node:
-    """Backward may read an input where eager's would not, so one that is written to is copied."""
+def _was_written(node: fx.Node) -> bool:
     value = example(node)
-    written = value is not None and not value.is_inference() and value._version
-    return node.graph.call_method("clone", (node,)) if written else node
+    return value is not None and not value.is_inference() and bool(value._version)
+
+
+def _copied(node: fx.Node, needed: bool) -> fx.Node:
+    return node.graph.call_method("clone", (node,)) if needed else node
 
 
 def _drop_guards(graph: LoweredGraph) -> None:
@@ -138,7 +149,7 @@ def _badly_placed(tensor: Tensor, node: fx.Node, claim: Claim, claims: Claims) -
         for use in stage.reads.get(tensor, ())
         if use.scope and not use.as_operand
     ]
-    strides = [hint(stride) for stride in example(node).stride()] if uses else []
+    strides = traced_layout(example(node))[1] if uses else []
     units = [
         dim
         for dim, stride in enumerate(strides)
@@ -214,8 +225,7 @@ def _reached_by_gradients(homes: Sequence[fx.Node], nodes: Sequence[fx.Node]) ->
 
 
 def _like(fake: torch.Tensor) -> torch.Tensor:
-    shape, strides = ([hint(size) for size in sizes] for sizes in (fake.shape, fake.stride()))
-    return torch.empty_strided(shape, strides, dtype=fake.dtype, device="meta")
+    return torch.empty_strided(*traced_layout(fake), dtype=fake.dtype, device="meta")
 
 
 def _replaced(
@@ -243,7 +253,7 @@ def _replaced(
         else:
             nodes.add(node)
             pending += reversed(node.all_input_nodes)
-    return [node for node in graph.graph.nodes if node in nodes], list(boundary)
+    return sorted(nodes), list(boundary)
 
 
 def _reference(

@@ -1,24 +1,25 @@
-"""A plan is a list of steps, each one kernel, which can be bound to sizes and launched."""
+"""A plan is a list of steps, each one kernel, which can be launched or written out."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 
-from warpsmith.base import footprint
-from warpsmith.compiler.emit.arguments import Argument, Box, arguments, fetcher
+from warpsmith.base import cache
+from warpsmith.compiler.emit.arguments import arguments, fetcher
 from warpsmith.compiler.emit.loading import load_module
-from warpsmith.compiler.emit.source import Source
+from warpsmith.compiler.emit.source import Source, Window
+from warpsmith.compiler.emit.standalone import Launcher
 from warpsmith.compiler.ir.build import host_value
-from warpsmith.compiler.ir.nodes import Expr, Tensor
-from warpsmith.compiler.schedule.space import Schedule
-from warpsmith.compiler.schedule.tiles import Kernel, block
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
+from warpsmith.compiler.schedule.tiles import Kernel
 
 Buffers = list[Any]  # tensors by slot; None while not allocated
 Launch = Callable[[Buffers], None]
+UNNAMED = "ws_unnamed"  # a kernel is printed under this name, and then named after its text
 
 
 @dataclass(frozen=True)
@@ -35,24 +36,27 @@ class KernelInfo:
 
 @dataclass(eq=False)
 class Step:
+    """A Python function of tensors. Any other kind of kernel has a subclass."""
+
+    emitter: ClassVar[str] = "torch"
+    shareable: ClassVar[bool] = True  # an equal step's results may stand in for its own
+
     kernel: Kernel
     source: Source
     blocks: dict[Expr, int]
     why: str
-    options: dict[str, int] = field(default_factory=dict)  # Triton's; empty for PyTorch
-    binaries: Any = None  # None where the kernel is PyTorch or is interpreted
     fallback: str | None = None
     overwrites: tuple[Tensor, Tensor] | None = None  # a result that may take a temporary's place
 
     @property
-    def emitter(self) -> str:
-        return "triton" if self.options else "torch"
+    def launches(self) -> int:
+        return 1
 
     def tensors(self) -> list[Tensor]:
         return self.kernel.tensors()
 
     def settings(self) -> dict[str, int]:
-        return {name: self.blocks[axis] for name, axis in self.source.blocks.items()} | self.options
+        return {name: self.blocks[axis] for name, axis in self.source.blocks.items()}
 
     def info(self) -> KernelInfo:
         schedule = ", ".join(f"{name}={value}" for name, value in self.settings().items())
@@ -68,110 +72,126 @@ class Step:
 
     def compile(self, values: Mapping[str, int], load: bool = False) -> None:
         """Raises what the compiler raises. With `load` it is put on the GPU too."""
-        if self.binaries is not None:
-            (self.binaries.load if load else self.binaries.get)(self.scalars(values))
 
     def spills(self, values: Mapping[str, int]) -> bool:
         """Triton's kernels are not asked: they are the last resort."""
         return False
 
     def bind(self, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Launch:
-        source, scalars = self.source, self.scalars(values)
-        tensors = arguments(source, self.blocks, values, slots)
-        count = math.prod(
-            -(-host_value(a.extent, values) // self.blocks.get(a, 1)) for a in self.kernel.grid
-        )
-        if self.binaries is not None:
-            return self.binaries.bind(count, tensors, scalars)  # type: ignore[no-any-return]
-        rest = [*scalars, *(self.blocks[axis] for axis in source.blocks.values())]
-        if self.emitter == "torch":
-            function = getattr(load_module(source.text), source.name)
-            fetchers = [*map(fetcher, tensors)]
+        function = getattr(load_module(self.source.text), self.source.name)
+        fetchers = [*map(fetcher, arguments(self.source, self.blocks, values, slots))]
+        rest = self._numbers(values)
 
-            def call(buffers: Buffers) -> None:
-                with torch._C._DisableAutocast():
-                    function(*[fetch(buffers) for fetch in fetchers], *rest)
+        def call(buffers: Buffers) -> None:
+            with torch._C._DisableAutocast():
+                function(*[fetch(buffers) for fetch in fetchers], *rest)
 
-            return call
-        from warpsmith.compiler.emit.interpreter import describe, interpret
+        return call
 
-        fetchers = [fetcher(tensor, describe) for tensor in tensors]
-        return lambda buffers: interpret(source, count, [*(f(buffers) for f in fetchers), *rest])
+    def _numbers(self, values: Mapping[str, int]) -> list[float]:
+        return [*self.scalars(values), *(self.blocks[a] for a in self.source.blocks.values())]
+
+    def definitions(self) -> Iterator[str]:
+        """The Python that a stand-alone file needs for `call`."""
+        yield self.source.text
+
+    def call(self, launcher: Launcher) -> Iterator[str]:
+        """The lines that launch it in a stand-alone file."""
+        return call_lines(self.source.name, self._arguments(launcher), self.settings())
+
+    def _arguments(self, launcher: Launcher) -> list[str]:
+        tensors = (self._argument(name, launcher) for name in self.source.tensors)
+        return [*tensors, *map(launcher.python, self.source.scalars.values())]
+
+    def _argument(self, name: str, launcher: Launcher) -> str:
+        return launcher.tensor(self.source.tensors[name])
 
 
 @dataclass(eq=False, kw_only=True)
-class HopperStep(Step):
-    """As many blocks as `workers` share the items, or fewer under a footprint.
+class TritonStep(Step):
+    emitter: ClassVar[str] = "triton"
 
-    A kernel that skips tiles is launched twice. The second launch does in full the items whose
-    skipped tiles might have mattered, and ends at once if there are none.
-    """
-
-    workers: Expr
-    together: Expr  # blocks that keep a tile each are right only in whole sets
-    processors: int
-    schedule: Schedule
-
-    @property
-    def emitter(self) -> str:
-        return "hopper"
-
-    @property
-    def launches(self) -> int:
-        return 1 + self.kernel.skips
-
-    def tensors(self) -> list[Tensor]:
-        given = (t if isinstance(t, Tensor) else t.tensor for t in self.source.tensors.values())
-        return [*self.kernel.tensors(), *(t for t in given if t != self.source.tensors["control"])]
+    options: dict[str, int]
+    binaries: Any = None  # None where the kernel is interpreted
 
     def settings(self) -> dict[str, int]:
-        assert self.schedule.pipeline is not None
-        blocks = {block(axis).value: size for axis, size in self.blocks.items()}
-        return blocks | {"stages": self.schedule.stages} | asdict(self.schedule.pipeline)
+        return super().settings() | self.options
 
-    def spills(self, values: Mapping[str, int]) -> bool:
-        return self.binaries is not None and self.binaries.spills(self.scalars(values))
+    def compile(self, values: Mapping[str, int], load: bool = False) -> None:
+        if self.binaries is not None:
+            (self.binaries.load if load else self.binaries.get)(self.scalars(values))
+
+    def _count(self, values: Mapping[str, int]) -> int:
+        return math.prod(
+            -(-host_value(a.extent, values) // self.blocks.get(a, 1)) for a in self.kernel.grid
+        )
 
     def bind(self, values: Mapping[str, int], slots: Mapping[Tensor, int]) -> Launch:
-        control = self.source.tensors["control"]
-        assert isinstance(control, Tensor)
-        tensors = arguments(self.source, self.blocks, values, {**slots, control: len(slots)})
-        *scalars, _ = self.scalars(values)
-        count, words = host_value(self.workers, values), host_value(control.shape[0], values)
-        bind = self._simulated if self.binaries is None else self.binaries.bind
-        together, pipeline = host_value(self.together, values), self.schedule.pipeline
-        assert pipeline is not None
-        room = count, self.processors, pipeline.residents, together
+        source, count = self.source, self._count(values)
+        tensors = arguments(source, self.blocks, values, slots)
+        if self.binaries is not None:
+            return self.binaries.bind(count, tensors, self.scalars(values))  # type: ignore[no-any-return]
+        from warpsmith.compiler.emit.interpreter import describe, interpret
 
-        @functools.cache
-        def on(blocks: int) -> list[Launch]:
-            return [bind(blocks, tensors, [*scalars, redo]) for redo in range(self.launches)]
+        fetchers, rest = [fetcher(tensor, describe) for tensor in tensors], self._numbers(values)
+        return lambda buffers: interpret(source, count, [*(f(buffers) for f in fetchers), *rest])
 
-        launches = on(count)
-        allocate = torch.zeros if len(launches) > 1 else torch.empty
-        result = slots[self.kernel.written()[0]]
+    def definitions(self) -> Iterator[str]:
+        yield self.source.text
+        if any(isinstance(tensor, Window) for tensor in self.source.tensors.values()):
+            yield "from triton.tools.tensor_descriptor import TensorDescriptor"
 
-        def launch(buffers: Buffers) -> None:
-            buffers = [*buffers, allocate(words, dtype=torch.int32, device=buffers[result].device)]
-            wanted = footprint.current
-            for each in launches if wanted is None else on(wanted.workers(*room)):
-                each(buffers)
+    def call(self, launcher: Launcher) -> Iterator[str]:
+        counts = (
+            f"triton.cdiv({launcher.python(axis.extent)}, {self.blocks[axis]})"
+            if axis in self.blocks
+            else launcher.python(axis.extent)
+            for axis in self.kernel.grid
+        )
+        count = self._count(launcher.sizes.values) if launcher.static else " * ".join(counts) or 1
+        kernel = f"{self.source.name}[({count},)]"
+        return call_lines(kernel, self._arguments(launcher), self.settings())
 
-        return launch
+    def _argument(self, name: str, launcher: Launcher) -> str:
+        tensor, text = self.source.tensors[name], super()._argument(name, launcher)
+        if isinstance(tensor, Tensor):
+            return text
+        tile = [self.blocks.get(axis, 1) for axis in tensor.axes]
+        return f"TensorDescriptor.from_tensor({text}, {tile})"
 
-    def _simulated(
-        self, count: int, tensors: Sequence[Argument], scalars: Sequence[float]
-    ) -> Launch:
-        from warpsmith.compiler.emit.simulator import Descriptor, simulate
 
-        def describe(base: torch.Tensor, box: Box) -> Descriptor:
-            base = base.view(torch.uint8) if base.dtype == torch.bool else base
-            return Descriptor(base, box.shape, box.strides, box.tile)
+def call_lines(function: str, given: Iterable[str], keywords: Mapping[str, int]) -> Iterator[str]:
+    yield f"{function}("
+    yield from (f"    {argument}," for argument in given)
+    yield from (f"    {name}={value}," for name, value in keywords.items())
+    yield ")"
 
-        fetchers = [fetcher(tensor, describe) for tensor in tensors]
 
-        def launch(buffers: Buffers) -> None:
-            given = [*(fetch(buffers) for fetch in fetchers), *scalars]
-            simulate(self.source.text, self.source.name, count, given)
+def kind_of(kernel: Kernel) -> str:
+    if find(kernel.exprs(), "along"):
+        return "scan"
+    if find(kernel.exprs(), "dot"):
+        return "fold" if any(tile.knob == "fold" for tile in kernel.tiles.values()) else "product"
+    return "reduce" if find(kernel.exprs(), "var", "across") else "map"
 
-        return launch
+
+def named(source: Source, kernel: Kernel, role: str) -> Source:
+    code = "\n".join(line for line in source.text.splitlines() if not line.startswith("#"))
+    source.name = f"ws_{role or kind_of(kernel)}_{cache.digest(code)[:6]}"
+    source.text = re.sub(rf"(?m)^( *(?:def |\())?{UNNAMED}", rf"\1{source.name}", source.text)
+    return source
+
+
+def why_of(kernel: Kernel, role: str) -> str:
+    if role:
+        return {
+            "summary": "finds what the next kernel may skip",
+            "operand": "lays out an operand for the next kernel",
+            "offsets": "finds where the pieces of a split scan start",
+            "merge": "merges the pieces of a split fold",
+        }[role]
+    plain = {
+        "map": "elementwise operations fused",
+        "reduce": "reductions fused with their neighbours",
+    }
+    return ", ".join(kernel.features) or plain.get(kind_of(kernel), "")

@@ -8,5 +8,5 @@ from warpsmith.base import cache
 
 @functools.cache
 def compiler_version() -> str:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
+    files = sorted(f for f in Path(__file__).parent.rglob("*") if f.suffix in (".py", ".cuh"))
     return cache.digest(*(file.read_text(encoding="utf-8") for file in files))

@@ -1,11 +1,11 @@
-"""From a kernel with windows and a schedule to steps: nest, unroll, emit as CUDA C++."""
+"""The `cuda` emitter: a kernel with windows is nested, unrolled and printed as CUDA C++."""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -16,6 +16,8 @@ from warpsmith.compiler.emit.arguments import arguments
 from warpsmith.compiler.emit.cuda import runtime
 from warpsmith.compiler.emit.cuda.kernel import Frame, emit_cuda
 from warpsmith.compiler.emit.index_width import LIMIT, fits_32_bits
+from warpsmith.compiler.emit.standalone import Launcher
+from warpsmith.compiler.generate import Emitter, Generator
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.printer import Printer
@@ -23,27 +25,74 @@ from warpsmith.compiler.ir.shapes import flat_position
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.pool_space import space_of
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.space import Candidates, Schedule
 from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Store
-from warpsmith.compiler.schedule.window_nest import Nest, nest_of
+from warpsmith.compiler.schedule.window_nest import Nest, has_windows, join_windows, nest_of
 from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.compiler.schedule.window_unroll import Unrolled, unroll
-from warpsmith.compiler.steps import Launch, Step
+from warpsmith.compiler.steps import UNNAMED, Launch, Step
 from warpsmith.measure.devices import Device
 
-_UNNAMED = "ws_unnamed"
+
+class Cuda(Emitter):
+    name, mark = "cuda", "sliding"
+
+    def __init__(self, generator: Generator, offered: bool) -> None:
+        super().__init__(generator, offered)
+        self.nests: dict[Fused, Windows | str | None] = {}
+
+    def windows(self, fused: Fused) -> "Windows | str | None":
+        """The kernel as it sees it, or why it leaves it. None without windows."""
+        if fused not in self.nests:
+            self.nests[fused] = None
+            if self.offered and has_windows(fused, self.sizes):
+                simulated = self.generator.interpreted
+                try:
+                    self.nests[fused] = Windows(fused, self.sizes, self.device, simulated)
+                except Unsupported as why:
+                    self.leave(fused, why)
+        return self.nests[fused]
+
+    def leave(self, fused: Fused, why: Unsupported) -> None:
+        self.nests[fused] = f"cuda: {why}"
+
+    def join(
+        self, stages: list[Fused], outputs: Sequence[Tensor], kept: set[Tensor]
+    ) -> list[Fused]:
+        return join_windows(stages, self.sizes)
+
+    def key(self, fused: Fused) -> str | None:
+        return windows.key() if isinstance(windows := self.windows(fused), Windows) else None
+
+    def candidates(
+        self, fused: Fused, may_split: bool, others: Callable[[], Candidates]
+    ) -> Candidates:
+        if not isinstance(windows := self.windows(fused), Windows):
+            return others()
+        *promising, last = (Schedule(sliding=s) for s in windows.space.candidates())
+        return Candidates(promising or [last], last)
+
+    def restored(self, fields: Mapping[str, Any]) -> Schedule:
+        sliding = Sliding(**{**fields["sliding"], "runs": tuple(fields["sliding"]["runs"])})
+        return super().restored({**fields, "sliding": sliding})
+
+    def steps(self, fused: Fused, schedule: Schedule, role: str) -> list[Step]:
+        windows = self.windows(fused)
+        assert isinstance(windows, Windows) and schedule.sliding
+        main, finishing = windows.steps(schedule.sliding, self.scratch)
+        helper = self.generator.helper(schedule, self.generator.triton.plain)
+        return [main, *(step for part in finishing for step in helper(part, "merge"))]
 
 
 @dataclass(eq=False, kw_only=True)
 class CudaStep(Step):
     """With no `device` it runs on the CPU, slowly, to be checked."""
 
+    emitter: ClassVar[str] = "cuda"
+
     schedule: Sliding
     count: Expr  # of blocks
     device: Device | None
-
-    @property
-    def emitter(self) -> str:
-        return "cuda"
 
     def settings(self) -> dict[str, Any]:
         runs = "x".join(map(str, self.schedule.runs))
@@ -67,6 +116,20 @@ class CudaStep(Step):
             return lambda given: run(count, threads, *(given[x.slot] for x in tensors), *scalars)
         kernel = runtime.build(self.source.text, self.device).kernel(self.source.name)
         return Prepared(kernel, torch.cuda.current_device(), count, threads, [*tensors, *scalars])
+
+    def definitions(self) -> Iterator[str]:
+        kernel = self.source.text.replace('#include "library.cuh"\n', "")
+        yield runtime.header("launcher.py")
+        yield f"LIBRARY = {_quoted(runtime.header('library.cuh'))}"
+        yield f"{self.source.name} = LIBRARY + {_quoted(kernel)}"
+
+    def call(self, launcher: Launcher) -> Iterator[str]:
+        name, shape = self.source.name, f"{launcher.python(self.count)}, {self.schedule.threads}"
+        yield f'launch_cuda({name}, "{name}", {shape}, {", ".join(self._arguments(launcher))})'
+
+
+def _quoted(text: str) -> str:
+    return '"""\n' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '"""'
 
 
 class Windows:
@@ -118,11 +181,11 @@ class Windows:
         # A thread counts one stride past the end of its walk.
         points = build.mul(build.product(axis.extent for axis in nest.axes), 2)
         narrow = fits_32_bits(kernel, sizes) and sizes.holds(build.apply("lt", points, LIMIT))
-        frame = Frame(_UNNAMED, sources, narrow, build.opaque(pieces), partial)
+        frame = Frame(UNNAMED, sources, narrow, build.opaque(pieces), partial)
         source = emit_cuda(work, schedule, frame, sizes)
         code = source.text[source.text.index("KERNEL") :]
         source.name = f"ws_window_{cache.digest(code)[:6]}"
-        source.text = source.text.replace(f"\n{_UNNAMED}(", f"\n{source.name}(")
+        source.text = source.text.replace(f"\n{UNNAMED}(", f"\n{source.name}(")
         why = "windows held in registers" + ", sums shared among blocks" * bool(nest.totals)
         device = None if self.simulated else self.device
         step = CudaStep(kernel, source, {}, why, schedule=schedule, count=count, device=device)

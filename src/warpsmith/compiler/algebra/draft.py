@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Collection, Container, Iterable, Sequence
 
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import Expr, Tensor, compute_dtype, find
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Builder, Definition, closure
-from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.ir.shapes import joined
 from warpsmith.compiler.schedule.sizes import Sizes
 
 
@@ -67,16 +67,12 @@ class Draft:
             tests, value = unmasked(found.body)
             if value.op != "load" or any(part.reads for part in (*tests, *value.args)):
                 return None
-            return self.without_copies(found.at(load.args))
+            return found.at(load.args)
 
-        return build.rewrite([expr], look)[0]
+        return build.expand([expr], look)[0]
 
     def define(self, value: Expr, axes: Sequence[Expr]) -> Tensor:
-        return self.builder.define(
-            [axis.extent for axis in axes],
-            compute_dtype(value.dtype),
-            lambda *at: build.substitute(value, dict(zip(axes, at, strict=True))),
-        )
+        return self.builder.tabulate(axes, value, value.dtype)
 
     def sum(self, axes: Sequence[Expr], term: Expr, mark: str | None = None) -> Expr:
         """Over several axes as one, outermost first."""
@@ -84,9 +80,7 @@ class Draft:
         return build.reduce("sum", flat, build.substitute(term, table), mark)
 
     def flat(self, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
-        extents = [axis.extent for axis in axes]
-        flat = self.axis(build.product(extents))
-        return flat, dict(zip(axes, unflatten(flat, extents), strict=True))
+        return joined(f"s{next(self._numbers)}", axes)
 
     def store(self, value: Expr, axes: Sequence[Expr]) -> Tensor:
         tensor = self.define(value, axes)
@@ -96,10 +90,7 @@ class Draft:
     def finish(self, old: Definition, value: Expr) -> list[Definition]:
         """The new definitions that `value` needs, and last `old` with that value."""
         result = self.define(value, old.axes)
-        made = itertools.islice(
-            reversed(self.definitions.items()), len(self.definitions) - self.first
-        )
-        *needed, last = closure(dict(reversed(list(made))), [result])
+        *needed, last = closure({d.tensor: d for d in self.builder.since(self.first)}, [result])
         return [*needed, dataclasses.replace(old, body=last.body)]
 
     def discard(self) -> None:

@@ -22,6 +22,7 @@ from warpsmith.compiler.schedule.products import as_product, as_vector_product
 
 # The operands in which each operation is affine.
 _AFFINE = {"add": (0, 1), "sub": (0, 1), "mul": (0, 1), "div": (0,), "neg": (0,), "where": (1, 2)}
+LONGEST_WAY = 64  # definitions; each takes a few of Python's frames
 
 
 def is_sum(expr: Expr) -> bool:
@@ -48,23 +49,26 @@ class Exchange:
             raise Unsupported("its term is affine in no product")
         return self._enter(Contraction(root.body.dtype), root.body)
 
-    def _reach(self, expr: Expr) -> int:
+    def _reach(self, expr: Expr, way: int = 0) -> int:
         """The terms of the largest product that an expression is affine in; 0 if there is none."""
         if expr not in self._terms:
-            found = max((self._reach(expr.args[n]) for n in _AFFINE.get(expr.op, ())), default=0)
+            operands = (expr.args[n] for n in _AFFINE.get(expr.op, ()))
+            found = max([self._reach(operand, way) for operand in operands], default=0)
             if expr.op == "load" and not any(at.reads for at in expr.args):
-                found = self._reach_behind(expr.value)
+                found = self._reach_behind(expr.value, way + 1)
             self._terms[expr] = found
         return self._terms[expr]
 
-    def _reach_behind(self, tensor: Tensor) -> int:
+    def _reach_behind(self, tensor: Tensor, way: int) -> int:
         definition = self.draft.definitions.get(tensor)
         if definition is None or not self.private(tensor):
             return 0
+        if way > LONGEST_WAY:
+            raise Unsupported("the way to a product is too long")
         body = definition.body
         if is_product(body):
             return self.draft.sizes.count(definition.scope)
-        return self._reach(body.args[1] if is_sum(body) else body)
+        return self._reach(body.args[1] if is_sum(body) else body, way)
 
     def _enter(self, around: Contraction, total: Expr) -> Expr:
         axis = self.draft.axis(total.args[0].extent)

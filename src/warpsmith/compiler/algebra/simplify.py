@@ -106,13 +106,16 @@ class Simplifier:
 
     def _collapse(self, draft: Draft, root: Definition) -> Offer:
         def opened(expr: Expr) -> Expr:
-            if expr.op == "mul":
-                return build.mul(*map(opened, expr.args))
-            found = self.definitions.get(expr.value) if expr.op == "load" else None
-            if found is None or found.body.op not in ("load", "where", "cast"):
-                return expr
-            hidden = expr.value in self.results and not self._private(expr.value)
-            return expr if hidden or found.role == "stored" else opened(found.at(expr.args))
+            while expr.op == "load" and (found := self.definitions.get(expr.value)):
+                hidden = expr.value in self.results and not self._private(expr.value)
+                if (
+                    hidden
+                    or found.role == "stored"
+                    or found.body.op not in ("load", "where", "cast")
+                ):
+                    break
+                expr = found.at(expr.args)
+            return build.mul(*map(opened, expr.args)) if expr.op == "mul" else expr
 
         value = collapse(draft, root, opened(root.body.args[1]))
         return value, [], "takes the one term that an operand selects"

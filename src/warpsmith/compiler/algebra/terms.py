@@ -18,6 +18,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, postorder
 
 MOST_PRODUCTS = 8
+MOST_VISITS = 512  # a node counts each time that it is used, which can double with every step
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Expander:
     def __init__(self, axis: Expr, earlier: set[Expr], term: Expr, operands: torch.dtype | None):
         self.axis = axis
         self.operands = operands
+        self.visits = 0
         self.dependent = set(earlier)
         for expr in postorder([term]):
             if not self.dependent.isdisjoint(expr.args):
@@ -79,7 +81,13 @@ class Expander:
             raise Unsupported(f"the term has more than {MOST_PRODUCTS} products")
         return products
 
+    def _visit(self) -> None:
+        self.visits += 1
+        if self.visits > MOST_VISITS:
+            raise Unsupported("too many operations follow an earlier result")
+
     def _expand(self, expr: Expr) -> list[Product]:
+        self._visit()
         if self.axis not in expr.axes:
             return [Product(outer=(expr,))]
         if expr not in self.dependent:
@@ -130,6 +138,7 @@ class Expander:
 
     def _affine(self, expr: Expr) -> tuple[Expr, tuple[Expr, ...]] | None:
         """Split into data and offsets with `expr == data - sum(offsets)`."""
+        self._visit()
         zero = build.const(0, expr.dtype)
         if self.axis not in expr.axes:
             return zero, (build.apply("neg", expr),)

@@ -213,11 +213,11 @@ class _Cut:
             return made and tensor not in self.matrices and definition.body.op != "reduce"
 
         def rule(expr: Expr) -> Expr | None:
-            if expr.op == "load" and is_inlined(expr.value):
-                return build.rewrite([sheet[expr.value].at(expr.args)], rule)[0]
-            return None
+            opens = expr.op == "load" and is_inlined(expr.value)
+            return sheet[expr.value].at(expr.args) if opens else None
 
-        sheet.rewrite(rule)
+        for definition in list(sheet.definitions.values()):
+            sheet.change(definition.tensor, body=build.expand([definition.body], rule)[0])
 
     def _is_spread(self, definition: Definition) -> bool:
         count = self.sizes.count

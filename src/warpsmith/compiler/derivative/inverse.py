@@ -62,11 +62,12 @@ def with_known_places(
 ) -> Definition:
     """`z[rows, labels]` becomes `z[i, labels]`, where `rows` holds nothing but positions."""
 
+    def opened(load: Expr) -> Expr | None:
+        source = definitions.get(load.value) if load.op == "load" and load.dtype == INDEX else None
+        return source.at(load.args) if source and source.body.op != "reduce" else None
+
     def counted(load: Expr) -> Expr | None:
-        source = definitions.get(load.value) if load.op == "load" else None
-        if source is None or load.dtype != INDEX or source.body.op == "reduce":
-            return None
-        (value,) = build.rewrite([source.at(load.args)], counted)
+        value = build.expand([load], opened)[0] if load.op == "load" else load
         return None if value.reads else value
 
     def placed(at: Expr) -> Expr:

@@ -118,12 +118,12 @@ class _Derivation:
         """The distinct gradients with their orders, and which one each input gets."""
 
         def origin(tensor: Tensor) -> Tensor:
-            definition = sheet[tensor]
-            base = definition.body.value
-            same = is_view(definition) and base in sheet
-            same = same and (base.shape, base.dtype) == (tensor.shape, tensor.dtype)
-            plain = same and list(definition.body.args) == indices_of(definition.axes)
-            return origin(base) if plain else tensor
+            while is_view(copy := sheet[tensor]) and (base := copy.body.value) in sheet:
+                alike = (base.shape, base.dtype) == (tensor.shape, tensor.dtype)
+                if not alike or list(copy.body.args) != indices_of(copy.axes):
+                    break
+                tensor = base
+            return tensor
 
         chosen: dict[tuple[Tensor, Order], Tensor] = {}
         numbers = {}

@@ -11,7 +11,7 @@ from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.ops import identity
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.ir.shapes import flat_position, indices_of, unflatten
+from warpsmith.compiler.ir.shapes import flat_position, indices_of, joined
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 
@@ -88,9 +88,11 @@ class _Flattening:
         (rows,) = places
         shape = [loads[0].value.shape[dim] for dim in self.flat[loads[0].value][1]]
         plain = [at.extent if at.op == "axis" else None for at in rows] == shape
-        if plain and len(set(rows)) == len(rows) and set(rows) <= set(definition.axes):
+        if not plain or len(set(rows)) < len(rows):
+            return
+        if set(rows) <= set(definition.axes):
             self._flatten(definition, rows)
-        elif plain and len(set(rows)) == len(rows):  # it sums over one of them
+        else:  # it sums over one of them
             axis, term = definition.body.args
             scope = [a for a in definition.scope if a in term.axes]
             load = self.sheet.define(scope, term, definition.source)
@@ -105,9 +107,8 @@ class _Flattening:
         return build.load(tensor, [row, *(at for n, at in enumerate(load.args) if n not in dims)])
 
     def _flatten(self, old: Definition, rows: Sequence[Expr]) -> None:
-        shape, sheet = [axis.extent for axis in rows], self.sheet
-        row = build.axis("row", build.product(shape))
-        body = build.substitute(old.body, dict(zip(rows, unflatten(row, shape), strict=True)))
+        sheet, (row, table) = self.sheet, joined("row", rows)
+        body = build.substitute(old.body, table)
         axes = [row, *(axis for axis in old.axes if axis not in rows)]
         (body,) = build.rewrite([body], self._read_flat)
         tensor = sheet.define(axes, body, old.source, old.tensor.dtype).value

@@ -13,7 +13,7 @@ from warpsmith.compiler.derivative.slopes import Part, only, pull_back, summed, 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import FIRST, POOLED, Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.ir.shapes import indices_of, unflatten
+from warpsmith.compiler.ir.shapes import indices_of, joined
 from warpsmith.compiler.schedule.products import factor
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import has_window
@@ -24,8 +24,8 @@ def active_tensors(definitions: Sequence[Definition], wanted: Collection[Tensor]
     active = set(wanted)
     for definition in definitions:
         if definition.role != "detached" and definition.tensor.dtype.is_floating_point:
-            term = definition.body.args[1] if definition.body.op == "reduce" else definition.body
-            if pull_back(term, times(), {x for x in definition.loads if x.value in active}):
+            loads = {x for x in definition.loads if x.value in active}
+            if pull_back(definition.term, times(), loads):
                 active.add(definition.tensor)
     return active
 
@@ -103,14 +103,13 @@ class Reverse:
         return times(build.load(self._define(tensor, total), at)) * later
 
     def _through(self, definition: Definition, gradient: Part, spared: Container[Tensor]) -> None:
-        body = definition.body
-        term, rounding = body, None
+        body, rounding = definition.body, None
         if body.op == "reduce" and body.value[0] == "sum":
-            term, rounding = body.args[1], body.value[1]
+            rounding = body.value[1]
         elif body.op == "reduce":
-            term, gradient = body.args[1], gradient * self._share(definition)
+            gradient *= self._share(definition)
         loads = {x for x in definition.loads if x.value in self.active and x.value not in spared}
-        for load, part in pull_back(term, gradient, loads).items():
+        for load, part in pull_back(definition.term, gradient, loads).items():
             self._spread(load, definition.scope, _from_result(part, definition), rounding)
 
     def _by_response(
@@ -145,12 +144,9 @@ class Reverse:
         return times(weight, build.div(1.0, ties))
 
     def _is_redone_sum(self, tensor: Tensor) -> bool:
-        if tensor not in self.matrices:
-            return False
-        loads = self.sheet[tensor].loads
-        return self.sheet[tensor].body.op == "reduce" or any(
-            self._is_redone_sum(load.value) for load in loads
-        )
+        """True for a matrix that is a sum, or is made from one by way of matrices."""
+        stop = self.sheet.definitions.keys() - self.matrices
+        return any(d.body.op == "reduce" for d in self.sheet.needed([tensor], stop))
 
     def _place(self, definition: Definition) -> Expr:
         axis, term = definition.body.args
@@ -182,15 +178,12 @@ class Reverse:
         """Add `part`, for all values of `scope`, to the gradient of what `load` reads."""
         tensor, axes = load.value, _axes_of(load.value)
         inverse = invert(load, scope, indices_of(axes), self.sizes)
-        part = part.mapped(lambda xs: build.substitute_all(xs, inverse.table)) * only(
-            *inverse.masks
-        )
+        part = part.at(inverse.table) * only(*inverse.masks)
         if build.FALSE in part.masks:
             return
         summing = [axis for axis in inverse.summed if axis.extent is not build.ONE]
         single = dict.fromkeys(set(inverse.summed) - set(summing), build.ZERO)
-        part = part.mapped(lambda xs: build.substitute_all(xs, single))
-        part, summing = self._flattened(part, summing, load.dtype)
+        part, summing = self._flattened(part.at(single), summing, load.dtype)
         while summing:
             part = self._sum(part, summing.pop(), [*summing, *axes], tensor, rounding)
         self.arriving[tensor].append(part)
@@ -209,9 +202,8 @@ class Reverse:
         plain = product is not None and set(axes) <= product.left.axes & product.right.axes
         if not (plain or self.slides):
             return part, axes
-        flat = build.axis("flat", build.product(axis.extent for axis in axes))
-        table = dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
-        return part.mapped(lambda xs: build.substitute_all(xs, table)), [flat]
+        flat, table = joined("flat", axes)
+        return part.at(table), [flat]
 
     def _sum(
         self,
@@ -244,9 +236,8 @@ class Reverse:
         narrow = rounding == tensor.dtype and not outside.factors and factor(term, axis) is not None
         narrow = narrow and not (tensor.dtype == torch.float16 and outside.scales)
         total = build.reduce("sum", axis, term, rounding)
-        matrix = tensor in self.matrices and self.sizes.count(kept) * 2 > self.sizes.count(
-            tensor.shape
-        )
+        as_large = self.sizes.count(kept) * 2 > self.sizes.count(tensor.shape)
+        matrix = as_large and tensor in self.matrices
         load = self._new(kept, total, tensor.dtype if narrow else dtype, matrix)
         return outside * times(load)
 

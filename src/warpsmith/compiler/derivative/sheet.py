@@ -97,14 +97,17 @@ class Sheet:
         seen, order = set(stop), []
         ranks = {tensor: n for n, tensor in enumerate(self.definitions)}
 
-        def visit(tensors: Iterable[Tensor]) -> None:
-            for tensor in sorted((t for t in tensors if t in self), key=ranks.__getitem__):
-                if tensor not in seen:
-                    seen.add(tensor)
-                    visit(load.value for load in self[tensor].loads)
-                    order.append(self[tensor])
+        def last_first(tensors: Iterable[Tensor]) -> list[Tensor]:
+            return sorted((t for t in tensors if t in self), key=ranks.__getitem__, reverse=True)
 
-        visit(roots)
+        pending: list[Tensor | Definition] = [*last_first(roots)]
+        while pending:
+            top = pending.pop()
+            if isinstance(top, Definition):
+                order.append(top)
+            elif top not in seen:
+                seen.add(top)
+                pending += [self[top], *last_first(load.value for load in self[top].loads)]
         return order
 
 

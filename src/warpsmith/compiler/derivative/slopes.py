@@ -1,8 +1,7 @@
 """The chain rule inside one expression. A new elementwise operation is one row of `SLOPES`."""
 
-import functools
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -33,6 +32,9 @@ class Part:
     def mapped(self, change: Callable[[Sequence[Expr]], Sequence[Expr]]) -> "Part":
         new, count = change(self.exprs()), len(self.factors)
         return times(*new[:count], *self.scales) * only(*new[count:])
+
+    def at(self, axes: Mapping[Expr, Expr]) -> "Part":
+        return self.mapped(lambda exprs: build.substitute_all(exprs, axes))
 
     def scale(self, dtype: torch.dtype) -> Expr:
         return build.product((build.cast(scale, dtype) for scale in self.scales), dtype)
@@ -117,7 +119,7 @@ def _sign(a: Expr) -> Part:
     return times(sign) * only(build.apply("ne", a, 0))
 
 
-# From a node and its operands, the slope along each operand. What is missing here has none.
+# From a node and its operands, the slope along each operand.
 SLOPES: dict[str, Callable[..., Sequence[Part | None]]] = {
     "add": lambda e, a, b: [times(), times()],
     "sub": lambda e, a, b: [times(), times(-1)],
@@ -149,14 +151,8 @@ SLOPES: dict[str, Callable[..., Sequence[Part | None]]] = {
     "pow": _power,
     "where": lambda e, test, a, b: [None, only(test), only(build.apply("not", test))],
 }
-STEPS = (
-    "floor",
-    "ceil",
-    "trunc",
-    "nearest",
-    "floordiv",
-    "truncdiv",
-)  # flat wherever they are smooth
+# These are flat wherever they are smooth.
+STEPS = ("floor", "ceil", "trunc", "nearest", "floordiv", "truncdiv")
 
 
 def _logistic(e: Expr) -> list[tuple[Expr, Part]] | None:
@@ -189,24 +185,22 @@ def _converted(part: Part, source: torch.dtype, dtype: torch.dtype) -> Part:
 
 def pull_back(root: Expr, seed: Part, active: Container[Expr]) -> dict[Expr, Part]:
     """What `seed`, the gradient of an elementwise expression, adds to each of its active loads."""
-
-    @functools.cache
-    def moves(expr: Expr) -> bool:
-        if expr.op == "load" or not expr.dtype.is_floating_point:
-            return expr in active
-        return any(map(moves, expr.args))
-
+    nodes, moving = postorder([root], lambda e: e.op != "load"), set()
+    for expr in nodes:
+        computed = expr.op != "load" and expr.dtype.is_floating_point
+        if expr in active or (computed and any(arg in moving for arg in expr.args)):
+            moving.add(expr)
     arriving: dict[Expr, list[Part]] = {root: [seed]}
     found = {}
-    for expr in reversed(postorder([root], lambda e: e.op != "load")):
-        if expr not in arriving or not moves(expr):
+    for expr in reversed(nodes):
+        if expr not in arriving or expr not in moving:
             continue
         part = summed(arriving[expr], expr.dtype)
         if expr.op == "load":
             found[expr] = part
             continue
         for operand, slope in _slopes(expr):
-            if moves(operand):
+            if operand in moving:
                 converted = _converted(part * slope, expr.dtype, operand.dtype)
                 arriving.setdefault(operand, []).append(converted)
     return found

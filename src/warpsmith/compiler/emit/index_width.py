@@ -41,7 +41,7 @@ def fits_32_bits(kernel: Kernel, sizes: Sizes) -> bool:
     """If so for the example, that becomes a condition of the plan."""
     exprs = kernel.exprs()
     roots = [*exprs, *kernel.tiles, *(sizes.address(load) for load in find(exprs, "load"))]
-    bounds = {magnitude(expr) for expr in postorder(roots)}
+    bounds = dict.fromkeys(map(magnitude, postorder(roots)))  # guards are printed in this order
     known = [bound for bound in bounds if bound is not None]
     if any(sizes(bound) >= LIMIT for bound in known):
         return False

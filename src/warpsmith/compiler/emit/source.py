@@ -1,4 +1,4 @@
-"""What every emitter shares: walking the tile IR, naming values, and never computing one twice."""
+"""What the printers share: walking the tile IR, naming values, and never computing one twice."""
 
 import abc
 import contextlib
@@ -101,7 +101,7 @@ def window(load: Expr, sizes: Sizes) -> Window | None:
     return Window(load.value, axes, tuple(parts[axis] for axis in axes), offset)
 
 
-class Emitter(abc.ABC):
+class TilePrinter(abc.ABC):
     leaves: tuple[str, ...] = ("load", "var", "axis")  # nodes whose operands are not computed first
 
     def __init__(self, kernel: Kernel, sizes: Sizes, name: str) -> None:

@@ -1,10 +1,9 @@
 """Joins a plan's kernels and a function that launches them into one file, free of warpsmith."""
 
 import ast
-import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from warpsmith.compiler.emit.cuda.runtime import header
 from warpsmith.compiler.emit.source import Window, number
 from warpsmith.compiler.ir.build import host_value
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
@@ -12,8 +11,9 @@ from warpsmith.compiler.ir.ops import OPS
 from warpsmith.compiler.ir.printer import signature
 from warpsmith.compiler.ir.program import Program
 from warpsmith.compiler.schedule.sizes import Sizes, stride_name
-from warpsmith.compiler.steps import HopperStep, Step
-from warpsmith.compiler.window_steps import CudaStep
+
+if TYPE_CHECKING:
+    from warpsmith.compiler.steps import Step
 
 _PYTHON = {
     "add": "({0} + {1})", "sub": "({0} - {1})", "mul": "({0} * {1})", "div": "({0} / {1})",
@@ -23,13 +23,6 @@ _PYTHON = {
     "maximum": "max({0}, {1})", "minimum": "min({0}, {1})", "abs": "abs({0})", "opaque": "{0}",
     "sqrt": "({0} ** 0.5)", "rsqrt": "({0} ** -0.5)",
 }  # fmt: skip
-_DESCRIPTOR = "from triton.tools.tensor_descriptor import TensorDescriptor"
-_GLUON_DESCRIPTOR = "from triton.experimental.gluon.nvidia import hopper as hopper_host"
-_DESCRIBE = """def describe(view, box):
-    view = view.view(torch.uint8) if view.dtype == torch.bool else view
-    element = {1: gl.uint8, 2: gl.float16, 4: gl.float32}[view.itemsize]
-    layout = gl.NVMMASharedLayout.get_default_for(box, element)
-    return hopper_host.TensorDescriptor.from_tensor(view, box, layout)"""
 _IS_LIKE = """def is_like(tensor, dtype, shape, strides):
     steps = zip(shape, tensor.stride(), strides)
     laid_out = all(n < 2 or found == wanted for n, found, wanted in steps)
@@ -53,21 +46,17 @@ class Parts:
             elif not isinstance(statement, ast.Expr):  # a module's docstring
                 self.definitions.setdefault(ast.dump(statement), text)
 
-    def add_kernels(self, steps: Sequence[Step]) -> None:
+    def add_kernels(self, steps: Sequence["Step"]) -> None:
         for step in steps:
-            self.add(_wrapped(step) if isinstance(step, CudaStep) else step.source.text)
-            windows = any(isinstance(t, Window) for t in step.source.tensors.values())
-            if step.emitter == "hopper":
-                self.add(f"{_GLUON_DESCRIPTOR}\n{_DESCRIBE}")
-            elif step.emitter == "triton" and windows:
-                self.add(_DESCRIPTOR)
+            for text in step.definitions():
+                self.add(text)
 
     def __str__(self) -> str:
         return "\n\n\n".join(["\n".join(self.imports), *self.definitions.values()]) + "\n"
 
 
 def standalone(
-    steps: Sequence[Step],
+    steps: Sequence["Step"],
     program: Program,
     sizes: Sizes,
     shaped: Mapping[str, tuple[int, int]],
@@ -82,22 +71,6 @@ def standalone(
         "\n".join([*launcher.checking(steps, shaped, parameters, fixed), *launcher.body(steps)])
     )
     return str(parts)
-
-
-def _wrapped(step: CudaStep) -> str:
-    """Python that holds a CUDA kernel's text, and can launch it."""
-
-    def quoted(text: str) -> str:
-        return '"""\n' + text.replace("\\", "\\\\").replace('"""', r"\"\"\"") + '"""'
-
-    kernel = step.source.text.replace('#include "library.cuh"\n', "")
-    return "\n".join(
-        [
-            header("launcher.py"),
-            f"LIBRARY = {quoted(header('library.cuh'))}",
-            f"{step.source.name} = LIBRARY + {quoted(kernel)}",
-        ]
-    )
 
 
 class Launcher:
@@ -128,9 +101,16 @@ class Launcher:
     def listed(self, exprs: Sequence[Expr]) -> str:
         return f"[{', '.join(map(self.python, exprs))}]"
 
+    def tensor(self, tensor: Tensor | Window) -> str:
+        if isinstance(tensor, Tensor):
+            return self.names[tensor]
+        base = self.names[tensor.tensor]
+        box = f"{self.listed([axis.extent for axis in tensor.axes])}, {self.listed(tensor.strides)}"
+        return f"{base}.as_strided({box}, {base}.storage_offset() + {self.python(tensor.offset)})"
+
     def checking(
         self,
-        steps: Sequence[Step],
+        steps: Sequence["Step"],
         shaped: Mapping[str, tuple[int, int]],
         parameters: Sequence[str],
         fixed: Mapping[str, int],
@@ -155,15 +135,12 @@ class Launcher:
         yield from (f"    assert {name} == {value}" for name, value in fixed.items())
         yield from (f"    assert {self.python(guard)}" for guard in self.sizes.guards)
 
-    def body(self, steps: Sequence[Step]) -> Iterator[str]:
+    def body(self, steps: Sequence["Step"]) -> Iterator[str]:
         outputs = self.program.outputs
         last = {t: step for step in steps for t in step.tensors() if t not in self.program.inputs}
         for step in steps:
             yield from self._allocate(step.kernel.written())
-            if isinstance(step, HopperStep):
-                yield from self._launch_persistent(step)
-            else:
-                yield f"    {self._launch(step)}"
+            yield from (f"    {line}" for line in step.call(self))
             spent = [self.names[t] for t, at in last.items() if at is step and t not in outputs]
             if spent and step is not steps[-1]:
                 yield f"    del {', '.join(spent)}"
@@ -179,57 +156,3 @@ class Launcher:
                 )
                 kind = f"dtype={tensor.dtype}, device=device"
                 yield f"    {name} = torch.empty_strided({layout}, {kind})"
-
-    def _argument(self, name: str, step: Step) -> str:
-        tensor = step.source.tensors[name]
-        if isinstance(tensor, Tensor):
-            return self.names[tensor]
-        base = self.names[tensor.tensor]
-        box = f"{self.listed([axis.extent for axis in tensor.axes])}, {self.listed(tensor.strides)}"
-        view = f"{base}.as_strided({box}, {base}.storage_offset() + {self.python(tensor.offset)})"
-        if step.emitter == "torch":
-            return view
-        if step.emitter == "hopper":
-            return f"describe({view}, {list(step.source.boxes[name])})"
-        tile = [step.blocks.get(axis, 1) for axis in tensor.axes]
-        return f"TensorDescriptor.from_tensor({view}, {tile})"
-
-    def _launch_persistent(self, step: HopperStep) -> Iterator[str]:
-        source = step.source
-        *tensors, control = source.tensors
-        words = self.listed(source.tensors[control].shape)  # type: ignore[union-attr]
-        scalars = [*map(self.python, source.scalars.values())][:-1]
-        blocks = self.python(step.workers)
-        yield f"    control = torch.zeros({words}, dtype=torch.int32, device=device)"
-        yield f"    for redo in range({step.launches}):"
-        yield f"        {source.name}[({blocks},)]("
-        for argument in (*(self._argument(name, step) for name in tensors), control, *scalars):
-            yield f"            {argument},"
-        yield "            redo,"
-        yield from (f"            {name}={value}," for name, value in step.options.items())
-        yield "        )"
-
-    def _launch(self, step: Step) -> str:
-        source = step.source
-        arguments = [self._argument(name, step) for name in source.tensors]
-        arguments += map(self.python, source.scalars.values())
-        if isinstance(step, CudaStep):
-            shape = f"{self.python(step.count)}, {step.schedule.threads}"
-            return f'launch_cuda({source.name}, "{source.name}", {shape}, {", ".join(arguments)})'
-        arguments += (f"{name}={value}" for name, value in step.settings().items())
-        counts = [
-            f"triton.cdiv({self.python(axis.extent)}, {step.blocks[axis]})"
-            if axis in step.blocks
-            else self.python(axis.extent)
-            for axis in step.kernel.grid
-        ]
-        if self.static:
-            counts = [
-                str(math.prod(-(-self.sizes(a) // step.blocks.get(a, 1)) for a in step.kernel.grid))
-            ]
-        grid = f"[({' * '.join(counts) or 1},)]" if step.emitter == "triton" else ""
-        return (
-            f"{source.name}{grid}(\n"
-            + "".join(f"        {argument},\n" for argument in arguments)
-            + "    )"
-        )

@@ -4,7 +4,7 @@ import contextlib
 import string
 from collections.abc import Iterator, Sequence
 
-from warpsmith.compiler.emit.source import Emitter, Source, Value, number, unproven, window
+from warpsmith.compiler.emit.source import Source, TilePrinter, Value, number, unproven, window
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, postorder
 from warpsmith.compiler.ir.ops import OPS
@@ -20,7 +20,7 @@ _CHECKED = """def checked(index, size):
 
 
 def emit_torch(kernel: Kernel, sizes: Sizes, name: str) -> Source:
-    return _TorchEmitter(kernel, sizes, name).emit()
+    return _TorchPrinter(kernel, sizes, name).emit()
 
 
 def _certainly_used(roots: Sequence[Expr]) -> set[Expr]:
@@ -33,7 +33,7 @@ def _certainly_used(roots: Sequence[Expr]) -> set[Expr]:
     return set(postorder(roots, lambda expr: not by_position(expr)))
 
 
-class _TorchEmitter(Emitter):
+class _TorchPrinter(TilePrinter):
     def __init__(self, kernel: Kernel, sizes: Sizes, name: str) -> None:
         super().__init__(kernel, sizes, name)
         self.constants: dict[str, str] = {}

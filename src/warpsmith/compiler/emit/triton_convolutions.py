@@ -7,10 +7,9 @@ the numbers that follow from the weight's shape are part of the text here.
 import math
 from collections import defaultdict
 
-from warpsmith.compiler.emit import triton_emitter
 from warpsmith.compiler.emit.index_width import LIMIT, magnitude
 from warpsmith.compiler.emit.source import Source, Value
-from warpsmith.compiler.emit.triton_emitter import TritonEmitter
+from warpsmith.compiler.emit.triton_emitter import TritonPrinter
 from warpsmith.compiler.emit.triton_ops import narrowed
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import CONVOLUTION_TF32, Expr, postorder
@@ -25,15 +24,15 @@ def emit_triton(
 ) -> Source:
     """Any kernel. `tf32` is the setting for products, which convolutions do not follow."""
     if not kernel.convolution:
-        return triton_emitter.emit_triton(kernel, sizes, name, device, descriptors, tf32)
+        return TritonPrinter(kernel, sizes, name, device, descriptors, tf32).emit()
     tf32 = kernel.convolution == CONVOLUTION_TF32
-    return ConvolutionEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
+    return ConvolutionPrinter(kernel, sizes, name, device, descriptors, tf32).emit()
 
 
-class ConvolutionEmitter(TritonEmitter):
+class ConvolutionPrinter(TritonPrinter):
     """It also prints the nodes `masked` and `pair` of `schedule/convolution_*.py`."""
 
-    leaves = (*TritonEmitter.leaves, "masked")
+    leaves = (*TritonPrinter.leaves, "masked")
     condition: Value | None = None
 
     def emit(self) -> Source:

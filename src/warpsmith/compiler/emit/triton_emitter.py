@@ -8,7 +8,15 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.index_width import fits_32_bits, magnitude
-from warpsmith.compiler.emit.source import Emitter, Source, Value, Window, number, unproven, window
+from warpsmith.compiler.emit.source import (
+    Source,
+    TilePrinter,
+    Value,
+    Window,
+    number,
+    unproven,
+    window,
+)
 from warpsmith.compiler.emit.triton_ops import (
     check_readable,
     helpers_for,
@@ -29,14 +37,8 @@ LARGE = 2**20  # elements
 GROUP = 8  # rows of blocks that run together, so that both operands of a product stay cached
 
 
-def emit_triton(
-    kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool
-) -> Source:
-    return TritonEmitter(kernel, sizes, name, device, descriptors, tf32).emit()
-
-
-class TritonEmitter(Emitter):
-    leaves: tuple[str, ...] = (*Emitter.leaves, "fetch")
+class TritonPrinter(TilePrinter):
+    leaves: tuple[str, ...] = (*TilePrinter.leaves, "fetch")
 
     def __init__(
         self, kernel: Kernel, sizes: Sizes, name: str, device: Device, descriptors: bool, tf32: bool

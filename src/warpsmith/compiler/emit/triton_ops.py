@@ -74,13 +74,16 @@ def template(expr: Expr, device: Device) -> str:
         found = _COARSE.get(op) if expr.value == COARSE or rounded else None
         found = found or _FLOAT.get(op)
     else:
-        signless = all(index.is_index(x) and index.nonnegative(index.poly(x)) for x in expr.args)
-        found = _INTEGER.get(
-            {"floordiv": "truncdiv", "mod": "fmod"}.get(op, op) if signless else op
-        )
+        found = _INTEGER.get(integer_op(expr))
     if found is None and op not in _COMMON:
         raise Unsupported(f"Triton has no `{op}` for {expr.dtype}")
     return found or _COMMON[op]
+
+
+def integer_op(expr: Expr) -> str:
+    """Where no operand is negative, the hardware's truncating division will do."""
+    signless = all(index.is_index(x) and index.nonnegative(index.poly(x)) for x in expr.args)
+    return {"floordiv": "truncdiv", "mod": "fmod"}.get(expr.op, expr.op) if signless else expr.op
 
 
 def is_positive(expr: Expr) -> bool:

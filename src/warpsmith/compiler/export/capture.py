@@ -14,7 +14,7 @@ import torch
 from torch import fx, nn
 from torch._dynamo.exc import TorchDynamoException
 
-from warpsmith.base.errors import Unsupported
+from warpsmith.base.errors import Unsupported, first_line
 from warpsmith.compiler.export import recurrent
 from warpsmith.compiler.frontend.fx_tools import compile_afresh, errors_not_logged, example
 from warpsmith.measure import trees
@@ -100,8 +100,8 @@ def _tracing() -> Iterator[None]:
     except TorchDynamoException as error:
         if isinstance(inner := getattr(error, "inner_exception", None), Unsupported):
             raise inner from None
-        first = str(error).strip().partition("\n")[0]
-        raise Unsupported(f"it cannot be traced as one graph ({first:.200})") from error
+        cause = first_line(error)
+        raise Unsupported(f"it cannot be traced as one graph ({cause:.200})") from error
 
 
 def _unwritten(fake: Any) -> torch.Tensor:

@@ -80,10 +80,10 @@ def check_call(model: Any, inputs: Any, forms: Any, modes: Any, tf32: bool) -> l
 
 
 class Replay:
-    """A model's CUDA graph, with the addresses of the tensors that it reads."""
+    """A model's CUDA graph, with the settings and the addresses that it was captured under."""
 
-    def __init__(self, addresses: Sequence[Any] = ()) -> None:
-        self.addresses = addresses
+    def __init__(self, terms: Sequence[Any] = ()) -> None:
+        self.terms = terms
         self.graph: Any = None
         self.inputs: Any = None
         self.result: Any = None
@@ -95,12 +95,16 @@ class Replay:
 def replayed(forward: Any, model: Any, inputs: Any, device: Any, modules: Sequence[Any]) -> Any:
     """Runs a forward pass as a CUDA graph from its second call on, while no weight moves."""
     tables = [table for module in modules for table in (module._parameters, module._buffers)]
-    addresses = [device, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
+    terms = [device, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
+    # PyTorch's own operations in the graph chose their kernels by these.
+    precision = torch._C._get_fp32_precision_getter
+    terms += precision("cuda", "matmul"), precision("cuda", "conv"), precision("cuda", "rnn")
+    terms.append(torch.are_deterministic_algorithms_enabled())
     replay = vars(model).get("_replay")
-    if replay is None or replay.addresses != addresses:
+    if replay is None or replay.terms != terms:
         # This call compiles the kernels, which no capture may do.
         result = forward(model, inputs, device)
-        model._replay = Replay(addresses)
+        model._replay = Replay(terms)
         return result
     if replay.graph is None:
         replay.inputs, graph = _each(torch.empty_like, inputs), torch.cuda.CUDAGraph()

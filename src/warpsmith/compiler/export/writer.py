@@ -20,9 +20,11 @@ from warpsmith.compiler.export.names import apart
 from warpsmith.compiler.export.printing import Printer
 from warpsmith.compiler.frontend.fx_tools import operation_name
 from warpsmith.compiler.frontend.seeding import rate_of
+from warpsmith.compiler.ir.nodes import CONVOLUTION_TF32
 from warpsmith.compiler.options import Options
 from warpsmith.compiler.planning import Plan, deep_recursion
 from warpsmith.compiler.region import Region
+from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.steps import KernelInfo
 from warpsmith.measure import trees
 from warpsmith.measure.devices import Device
@@ -67,6 +69,7 @@ class Forward:
     kernels: list[KernelInfo]
     left: dict[str, str]  # PyTorch's operations, with a reason
     met: set[object]  # the families of operations that the model has
+    tf32: bool  # whether a convolution takes it
 
 
 def compile_forward(
@@ -98,7 +101,9 @@ def compile_forward(
     parts.add("\n".join([*printer.imports, "def fused_forward(self, inputs, device):", *body]))
     kernels = [step.info() for plan in plans.values() for step in plan.steps]
     left = {entry.operation: entry.reason for entry in backend.left} | reasons
-    return Forward(parts, list(dict.fromkeys(kernels)), left, leave.asked)
+    bodies = (each.body for plan in plans.values() for each in plan.program.definitions)
+    tf32 = any(each.value[1] == CONVOLUTION_TF32 for each in convolutions_in(bodies))
+    return Forward(parts, list(dict.fromkeys(kernels)), left, leave.asked, tf32)
 
 
 @contextlib.contextmanager
@@ -165,7 +170,7 @@ def subclass(
         base=base,
         digest=support.arguments_digest(original.arguments, {}),
         modules="modules = " * replay,
-        tf32=any('"tf32"' in kernel.source for kernel in forward.kernels),
+        tf32=forward.tf32,
         device=f"{first}.device",
         capability=target.capability,
         interpretable=not replay and all(k.emitter in ("triton", "torch") for k in forward.kernels),

@@ -25,6 +25,7 @@ class Memory:
         self._order = {node: n for n, node in enumerate(graph.nodes)}
         self._sharers: dict[int, list[fx.Node]] = defaultdict(list)
         self._united: dict[int, int] = {}
+        self._last_write: dict[int, fx.Node] = {}
         self._last_reshape = {
             id(tensor): node
             for node in graph.nodes
@@ -44,6 +45,18 @@ class Memory:
         (own,), (shared,) = self._storages(node), self._storages(source)
         self._united[own] = shared
 
+    def forget(self, node: fx.Node) -> None:
+        """Note that no node so far which shares this one's memory is read again."""
+        for storage in self._storages(node):
+            del self._sharers[storage]
+
+    def note_write(self, target: fx.Node, write: fx.Node) -> None:
+        self._last_write |= dict.fromkeys(self._storages(target), write)
+
+    def is_written_after(self, node: fx.Node, other: fx.Node) -> bool:
+        writes = (self._last_write.get(storage) for storage in self._storages(node))
+        return any(write and self.follows(write, other) for write in writes)
+
     def follows(self, node: fx.Node, other: fx.Node) -> bool:
         return self._order.get(node, 0) > self._order[other]
 
@@ -58,9 +71,12 @@ class Memory:
         own = self._storages(node)
         return next((n for n in node.all_input_nodes if own & self._storages(n)), None)
 
+    def sharers(self, node: fx.Node) -> list[fx.Node]:
+        return [other for storage in self._storages(node) for other in self._sharers[storage]]
+
     def is_seen_after(self, target: fx.Node, write: fx.Node) -> bool:
         """True if a write to `target` shows outside the graph, or later under another name."""
-        sharers = [node for storage in self._storages(target) for node in self._sharers[storage]]
+        sharers = self.sharers(target)
         if any(node.op in ("placeholder", "get_attr") for node in sharers):
             return True
         others = (node for node in sharers if node is not target)

@@ -125,7 +125,7 @@ def square(value: Expr) -> Expr:
     return build.mul(value, value)
 
 
-def _converted(x: Tensor, dtype: torch.dtype) -> Element:
+def converted(x: Tensor, dtype: torch.dtype) -> Element:
     return lambda at: read(x, at) if x.dtype == dtype else exactly(read(x, at), dtype)
 
 
@@ -134,7 +134,7 @@ def _sum(call: Call, x: Tensor, *args: Any) -> Tensor:
     over = Over(call, x.shape, args[0] if len(args) > 1 else None)
     if call.dtype == torch.bool:
         raise Unsupported("a sum into booleans")
-    element = _converted(x, call.dtype)
+    element = converted(x, call.dtype)
     return over.result(
         over.reduce("sum", element) if call.name == "sum" else over.mean(element, call.dtype)
     )
@@ -213,12 +213,12 @@ def _norm(
     over = Over(call, x.shape, dims)
     if not keep and len(call.shape) != len(x.shape) - len(over.dims):
         raise WrongShape("PyTorch's fake keeps a dimension of one that is counted from the end")
-    return over.result(norm(over, _converted(x, call.dtype), 2 if order is None else order))
+    return over.result(norm(over, converted(x, call.dtype), 2 if order is None else order))
 
 
 @rule("softmax.int _softmax log_softmax.int _log_softmax")
 def _softmax(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
-    element = _converted(x, call.dtype)
+    element = converted(x, call.dtype)
     peak, total = Over(call, x.shape, dim).softmax_parts(element)
 
     def body(*at: Expr) -> Expr:

@@ -1,19 +1,18 @@
 """Rules for scans: each result is a reduction of the elements up to its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.frontend.rules import Call, exactly, put, read, rule, wrap
+from warpsmith.compiler.frontend.aten_reductions import Element, converted
+from warpsmith.compiler.frontend.rules import Call, put, read, rule, wrap
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import PREFIX, Expr, Tensor
 from warpsmith.compiler.ir.ops import identity
 
 
-def _scan(
-    call: Call, kind: str, dim: int, element: Callable[[Sequence[Expr]], Expr], which: int = 0
-) -> Tensor:
+def _scan(call: Call, kind: str, dim: int, element: Element, which: int = 0) -> Tensor:
     call.belongs_to("scans")
     if call.dtype in (torch.bool, torch.float64):  # no GPU emitter takes float64
         raise Unsupported(f"a scan into {call.dtype}")
@@ -31,10 +30,8 @@ def _scan(
 
 @rule("cumsum.default cumprod.default")
 def _accumulate(call: Call, x: Tensor, dim: int, _: object) -> Tensor:
-    def element(at: Sequence[Expr]) -> Expr:
-        return read(x, at) if x.dtype == call.dtype else exactly(read(x, at), call.dtype)
-
-    return _scan(call, call.name.removeprefix("cum"), wrap(dim, len(x.shape)), element)
+    kind = call.name.removeprefix("cum")
+    return _scan(call, kind, wrap(dim, len(x.shape)), converted(x, call.dtype))
 
 
 @rule("cummax.default cummin.default")

@@ -1,5 +1,6 @@
 """Rules for operations that only move elements. They vanish into indices."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -81,10 +82,11 @@ def _select(call: Call, x: Tensor, dim: int, position: Number) -> Tensor:
 @rule("split split_with_sizes chunk")
 def _split(call: Call, x: Tensor, _: object, dim: int) -> list[Tensor]:
     dim = wrap(dim, len(x.shape))
+    lengths = (result.shape[dim] for result in call.results)
+    starts = list(itertools.accumulate(lengths, build.add, initial=build.ZERO))
 
     def piece(n: int) -> Tensor:
-        start = build.total(result.shape[dim] for result in call.results[:n])
-        return call.define(lambda *at: read(x, put(at, dim, build.add(at[dim], start))), n)
+        return call.define(lambda *at: read(x, put(at, dim, build.add(at[dim], starts[n]))), n)
 
     return [piece(n) for n in range(len(call.results))]
 

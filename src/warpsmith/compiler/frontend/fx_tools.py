@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from warpsmith.compiler.ir.nodes import Expr
 
 SCALARS = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool, torch.Size)
+_PACKAGE = PurePath(__file__).parents[2]
 _SIZE_OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "sub": operator.sub, "mul": operator.mul, "floordiv": operator.floordiv,
     "mod": operator.mod, "maximum": torch.sym_max, "minimum": torch.sym_min,
@@ -47,15 +48,27 @@ def hint(size: int | torch.SymInt) -> int:
     return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
+def traced_layout(fake: torch.Tensor) -> tuple[list[int], list[int]]:
+    """Its shape and strides in the traced call."""
+    return [*map(hint, fake.shape)], [*map(hint, fake.stride())]
+
+
 def operation_name(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
 
 
 def source_line(node: fx.Node) -> str:
-    """The innermost line outside PyTorch itself, as `file.py:12`."""
+    """The innermost line that is the user's, as `file.py:12`. Empty if there is none."""
     frames = re.findall(r'File "([^"\n]*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if "torch" not in PurePath(frame[0]).parts] or frames
-    return f"{PurePath(own[-1][0]).name}:{own[-1][1]}" if own else ""
+    own = [f"{PurePath(file).name}:{line}" for file, line in frames if _is_users(PurePath(file))]
+    return own[-1] if own else ""
+
+
+def _is_users(file: PurePath) -> bool:
+    """Libraries of models and the built-in examples count as the user's."""
+    if file.is_relative_to(_PACKAGE):
+        return file.is_relative_to(_PACKAGE / "programs")
+    return not file.is_relative_to(PurePath(torch.__file__).parent)
 
 
 def replace_uses(node: fx.Node, value: Any) -> None:

@@ -1,7 +1,7 @@
 """Lowers a whole Dynamo graph to definitions, node by node, leaving the graph runnable.
 
 A definition is a promise to compute later, so it must not be read across a *barrier*: a node that
-changes a tensor or a mode, or whose effects are unknown. After one, earlier values are inputs.
+changes what it reads or a mode, or whose effects are unknown. After one, earlier values are inputs.
 """
 
 import contextlib
@@ -35,6 +35,7 @@ from warpsmith.compiler.frontend.fx_tools import (
     replace_uses,
     size_node,
     source_line,
+    traced_layout,
 )
 from warpsmith.compiler.frontend.rules import WrongShape
 from warpsmith.compiler.frontend.seeding import Seeded, give_seed, rate_of
@@ -68,9 +69,13 @@ def _autocast_state() -> Autocast:
     )
 
 
+def _is_ordinary(node: fx.Node) -> bool:
+    return is_plain(example(node)) or isinstance(example(node), SCALARS)
+
+
 def _dense_order(fake: torch.Tensor) -> tuple[int, ...] | None:
     """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
-    shape, strides = ([*map(hint, sizes)] for sizes in (fake.shape, fake.stride()))
+    shape, strides = traced_layout(fake)
     order, step = order_of(shape, strides), 1
     for dim in reversed(order):
         if shape[dim] > 1 and strides[dim] != step and 0 not in shape:
@@ -102,7 +107,7 @@ class LoweredGraph:
         self.deferred = [] if "statistics" in self.left else defer_updates(graph)
         self.epoch = 0
         self._as_input: dict[tuple[fx.Node, int], Tensor] = {}
-        self._memory = Memory(graph)
+        self.memory = Memory(graph)
         self._misled = False
         self._grad_enabled = torch.is_grad_enabled()
         self._fake_mode = detect_fake_mode(
@@ -125,7 +130,7 @@ class LoweredGraph:
                     self._grad_enabled = bool(node.args[0])
                 elif node.op.startswith("call_"):
                     self._lower_call(node)
-                self._memory.add(node)
+                self.memory.add(node)
         finally:
             for mode in reversed(entered.values()):
                 _exit_autocast(mode)
@@ -144,7 +149,7 @@ class LoweredGraph:
         only_checks = example(node) is None and name.startswith(("_check", "_assert", "_log"))
         if self._misled:
             self._end_epoch(node, "PyTorch traced it after an operation whose shape it got wrong")
-        elif not self._memory.is_current(node):
+        elif not self.memory.is_current(node):
             self._end_epoch(node, "one of its tensors is reshaped in place later")
         elif isinstance(example(node), SCALARS) and (not takes_tensors or name in _QUERIES):
             self._lower_scalar(node)
@@ -152,6 +157,8 @@ class LoweredGraph:
             self._lower_item(node, sources[0])
         elif self._can_trace(node):
             (self._trace_dropout if self._drops(node) else self._trace)(node)
+        elif node.target is operator.setitem and all(map(_is_ordinary, sources)):
+            self._leave_write(node, sources[:1], "it assigns to part of a tensor")
         elif takes_tensors or not only_checks:
             self._end_epoch(node, "its effects are not known")
 
@@ -278,15 +285,14 @@ class LoweredGraph:
             if changed:
                 self._shield(node, changed, result is fakes[changed[0]])
         except Unsupported as why:
-            self.failures[node] = str(why)
-            self.epoch += bool(changed)
+            self._leave_write(node, changed, str(why))
             return
-        base = None if changed else self._memory.base_of(node)
+        base = None if changed else self.memory.base_of(node)
         self._record(node, Lowering(value, self.epoch, _autocast_state(), tracer.operations, base))
 
     def _bypass(self, node: fx.Node, source: fx.Node) -> None:
         """Dropout that is switched off returns its very input, though its fake is a copy."""
-        self._memory.unite(node, source)
+        self.memory.unite(node, source)
         node.replace_all_uses_with(source)
         self.pure.add(node)
 
@@ -307,7 +313,7 @@ class LoweredGraph:
         if not any(t.requires_grad for n in node.all_input_nodes for t in example_tensors(n)):
             return
         definitions = self.builder.definitions
-        own = list(definitions.values())[self.positions[node] :]
+        own = self.builder.since(self.positions[node])
         # A fake also requires grad if a later write makes it, so that alone does not tell.
         stops = not self._grad_enabled or tracer.operations == ["detach"]
         if stops or not any(tensor.requires_grad for tensor in example_tensors(node)):
@@ -329,7 +335,7 @@ class LoweredGraph:
         """Make a write to an unshared temporary work on a copy, so that it is pure."""
         target = changed[0]
         simple = len(changed) == 1 and returns_it and _dense_order(example(target)) is not None
-        if not simple or self._memory.is_seen_after(target, node):
+        if not simple or self.memory.is_seen_after(target, node):
             raise Unsupported("it changes a tensor that others see")
         if example(target).requires_grad and not self._grad_enabled:
             raise Unsupported("it changes a tensor without autograd's knowledge")
@@ -339,11 +345,40 @@ class LoweredGraph:
         self.lowerings[copy] = Lowering(self.tensor_of(target, self.epoch), self.epoch, (), [])
         self.pure.add(copy)
         # A region may come to read a view's base after the write, so a view keeps its copy.
-        base = self._memory.base_of(target)
+        base = self.memory.base_of(target)
         if base is None or base in self.guards:
             self.guards.append(copy)
+        self.memory.note_write(target, node)
         node.replace_input_with(target, copy)
-        target.replace_all_uses_with(node, lambda user: self._memory.follows(user, node))
+        target.replace_all_uses_with(node, lambda user: self.memory.follows(user, node))
+        self.memory.forget(target)
+
+    def _leave_write(self, node: fx.Node, changed: list[fx.Node], why: str) -> None:
+        """A node that stays in the graph is a barrier only if it changes what a definition reads.
+
+        mask[:4] = 1; s + mask  ->  mask[:4] = 1; written = mask.to(mask.dtype); s + written
+        """
+        self.failures[node] = why
+        for each in changed:
+            self.memory.note_write(each, node)
+        if len(changed) != 1 or self._is_exposed(target := changed[0], node):
+            self.epoch += bool(changed)
+            return
+        # The very same tensor, under a name that has no definition.
+        with self.graph.inserting_after(node):
+            written = self.graph.call_method("to", (target, example(target).dtype))
+        written.meta["example_value"] = example(target)
+        self.positions[written] = len(self.builder.definitions)
+        self.pure.add(written)
+        target.replace_all_uses_with(written, lambda user: self.memory.follows(user, node))
+        self.memory.forget(target)
+        self.memory.add(written)
+
+    def _is_exposed(self, target: fx.Node, write: fx.Node) -> bool:
+        if not is_plain(example(target)) or self.memory.is_seen_after(target, write):
+            return True
+        users = (user for sharer in self.memory.sharers(target) for user in sharer.users)
+        return any(u in self.lowerings and self.lowerings[u].epoch == self.epoch for u in users)
 
     def _record(self, node: fx.Node, lowering: Lowering) -> None:
         self.lowerings[node] = lowering

@@ -3,6 +3,7 @@
 import math
 import operator
 import string
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from warpsmith.base.errors import InputError
-from warpsmith.compiler.frontend.math_lower import kind, lower
+from warpsmith.compiler.frontend.math_lower import UNNAMED, kind, lower
 from warpsmith.compiler.frontend.math_ranges import measure, parse
 from warpsmith.compiler.frontend.math_tree import COMPARISONS, REAL, REDUCTIONS, Formula, Term
 from warpsmith.compiler.frontend.math_values import is_small_power
@@ -52,12 +53,27 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
 }
 
 
+class _Frame:
+    """Stack traces show `call` as a line of the math, and so reports cite that line."""
+
+    def __init__(self, file: str, number: int) -> None:
+        self.where = file, number
+        code = (lambda run, term: run.value(term)).__code__
+        code = code.replace(co_filename=file, co_firstlineno=number)
+        # With this module's globals, a traceback would quote it for a file that is not there.
+        self.call = types.FunctionType(code, {"__builtins__": {}})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Frame, self.where
+
+
 class Reference(torch.nn.Module):
     """Takes the kernel's arguments by name, or by position in the order of their first use."""
 
     def __init__(self, formula: Formula) -> None:
         super().__init__()
         self.formula = formula
+        self.frames = [_Frame(formula.file or UNNAMED, line.place.number) for line in formula.lines]
         self.computes_positions = any(not found.dims for found in formula.ranges) or any(
             not formula.is_whole(read, dim)
             for read in formula.reads
@@ -79,8 +95,8 @@ class Reference(torch.nn.Module):
                 raise InputError(problem)
         devices = [value.device for value in values if isinstance(value, torch.Tensor)]
         run = _Run(formula, arguments, lengths, devices[0] if devices else None)
-        for line in formula.lines:
-            arguments[line.name] = run.spread(run.value(line.term), line.indices)
+        for line, frame in zip(formula.lines, self.frames):
+            arguments[line.name] = run.spread(frame.call(run, line.term), line.indices)
         results = [arguments[name] for name in formula.outputs]
         copies = [line.name for line in formula.lines if line.term.op == "read"]
         results = [

@@ -24,12 +24,14 @@ from warpsmith.compiler.ir.nodes import (
 )
 from warpsmith.compiler.ir.printer import dtype_name
 from warpsmith.compiler.ir.program import Builder, Program, check
+from warpsmith.compiler.ir.shapes import joined
 
 # What a program depends on, of each argument: a tensor's dtype; "+" or "-" for an integer, whose
 # magnitude is a run-time size; "float" or "double" for a float passed in such a tensor; or the
 # constant.
 Kind = torch.dtype | str | float | bool
 FLOATS = {"float": torch.float32, "double": torch.float64}
+UNNAMED = "<math>"  # how math that is in no file is cited
 
 
 def kind(argument: Any) -> Kind:
@@ -139,19 +141,15 @@ class _Lowering:
         )
 
     def define(self, line: Line) -> None:
-        self.builder.source = f"{line.place.file or '<math>'}:{line.place.number}"
+        self.builder.source = f"{line.place.file or UNNAMED}:{line.place.number}"
         value = self.value(line.term)
         axes = [self.axis(n) for n in line.indices]
         widest = max(len(other.indices) for other in self.formula.lines)
         # Statistics are small, and rounding them would cost accuracy for nothing.
         statistic = line.term.op in REDUCTIONS or len(axes) < widest
         keep_wide = statistic and line.name not in self.formula.outputs
-        tensor = self.builder.define(
-            [axis.extent for axis in axes],
-            compute_dtype(value.dtype) if keep_wide else value.dtype,
-            lambda *at: build.substitute(value.expr, dict(zip(axes, at, strict=True))),
-            line.name,
-        )
+        dtype = compute_dtype(value.dtype) if keep_wide else value.dtype
+        tensor = self.builder.tabulate(axes, value.expr, dtype, line.name)
         self.tensors[line.name] = tensor, value.dtype
 
     def axis(self, number: int) -> Expr:
@@ -300,12 +298,7 @@ class _Lowering:
         if factor.op == "load" or not earlier or not factor.axes or factor.axes == product.axes:
             return factor
         axes = [axis for axis in find([factor], "axis") if axis in factor.axes]
-        tensor = self.builder.define(
-            [axis.extent for axis in axes],
-            dtype,
-            lambda *at: build.substitute(factor, dict(zip(axes, at, strict=True))),
-        )
-        return build.load(tensor, axes)
+        return build.load(self.builder.tabulate(axes, factor, dtype), axes)
 
     def reduction(self, term: Term) -> Value:
         op, inner = term.op, self.value(term.args[0])
@@ -322,12 +315,8 @@ class _Lowering:
         # One flat axis numbers an arg-reduction's elements, and makes a sum one matrix product.
         contracts = expr.op == "mul" and all(arg.axes >= set(axes) for arg in expr.args)
         if len(axes) > 1 and (op.startswith("arg") or contracts):
-            flat = rest = build.axis(f"f{term.serial}", count)
-            parts = {}
-            for axis in axes[:0:-1]:
-                parts[axis] = build.apply("mod", rest, axis.extent)
-                rest = build.apply("floordiv", rest, axis.extent)
-            expr, axes = build.substitute(expr, {**parts, axes[0]: rest}), [flat]
+            flat, table = joined(f"f{term.serial}", axes)
+            expr, axes = build.substitute(expr, table), [flat]
         for axis in reversed(axes):
             operands = dtype if axis is axes[-1] else POOLED
             expr = build.reduce("sum" if op == "mean" else op, axis, expr, operands)

@@ -11,12 +11,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.compiler.frontend.math_parse import Parser, unbound
 from warpsmith.compiler.frontend.math_text import statements
 from warpsmith.compiler.frontend.math_tree import Formula, Index, Range
-from warpsmith.compiler.ir.nodes import FP8
-
-DTYPES = (
-    torch.float32, torch.bfloat16, torch.float16, torch.float64, *FP8,
-    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
-)  # fmt: skip
+from warpsmith.compiler.ir.nodes import DTYPES
 
 
 class _Groups:

@@ -50,15 +50,14 @@ def seeded_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    device = "cpu" if query.is_meta else query.device.type  # a meta tensor has no autocast
-    tensors = [query, key, value, attn_mask]
-    if torch.is_autocast_enabled(device):
+    device, tensors = query.device.type, [query, key, value, attn_mask]
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         narrow = torch.get_autocast_dtype(device)
         tensors = [
             x.to(narrow) if x is not None and x.dtype not in (torch.bool, torch.float64) else x
             for x in tensors
         ]
-    with torch.autocast(device, enabled=False):
+    with torch._C._DisableAutocast():
         return torch.ops.warpsmith.seeded_attention(
             seed, *tensors, dropout_p, is_causal, scale, enable_gqa, order
         )

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler import dry_run
-from warpsmith.compiler.frontend import (
+from warpsmith.compiler.frontend import (  # noqa: F401 (importing them fills RULES)
     aten_convolutions,
     aten_elementwise,
     aten_images,
@@ -26,30 +26,15 @@ from warpsmith.compiler.frontend import (
     aten_scans,
     aten_views,
 )
-from warpsmith.compiler.frontend.fx_tools import hint
+from warpsmith.compiler.frontend.fx_tools import traced_layout
 from warpsmith.compiler.frontend.rules import RULES, Call
 from warpsmith.compiler.frontend.symbols import Symbols
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import FP8, Tensor
+from warpsmith.compiler.ir.nodes import DTYPES, FP8, Tensor
 from warpsmith.compiler.ir.program import Builder
 from warpsmith.compiler.options import FAMILIES
 from warpsmith.compiler.schedule.sizes import order_of
 
-# Importing them fills RULES.
-_RULE_MODULES = (
-    aten_convolutions,
-    aten_elementwise,
-    aten_images,
-    aten_pooling,
-    aten_products,
-    aten_reductions,
-    aten_scans,
-    aten_views,
-)
-DTYPES = {
-    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
-    torch.float16, torch.bfloat16, torch.float32, torch.float64, *FP8,
-}  # fmt: skip
 _QUERIES = ("sym_", "is_", "size.", "numel.", "dim.", "stride.")
 # PyTorch's own decompositions of these end in operations that have rules.
 _DECOMPOSED = {
@@ -219,7 +204,7 @@ class Tracer(TorchDispatchMode):
             self.builder, name, [*map(self.describe, fakes)], self.symbols.example, self.left
         )
         if values and isinstance(first := values[0], torch.Tensor):
-            call.order = order_of([*map(hint, first.shape)], [*map(hint, first.stride())])
+            call.order = order_of(*traced_layout(first))
             call.gpu = first.device if first.device.type == "cuda" else self.gpu
         operands = [
             [*map(self.lowered, v)] if isinstance(v, list | tuple) else self.lowered(v)

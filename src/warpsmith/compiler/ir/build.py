@@ -306,6 +306,27 @@ def rewrite(exprs: Sequence[Expr], rule: Callable[[Expr], Expr | None]) -> list[
     return [done[expr] for expr in exprs]
 
 
+def expand(exprs: Sequence[Expr], rule: Callable[[Expr], Expr | None]) -> list[Expr]:
+    """`rewrite`, of what the rule gives too: it follows a chain of definitions of any length."""
+    done: dict[Expr, Expr] = {}
+    given: dict[Expr, Expr] = {}
+    pending = list(reversed(exprs))
+    while pending:
+        expr = pending.pop()
+        if expr in done:
+            continue
+        if expr in given:
+            done[expr] = done[given[expr]]
+        elif waiting := [arg for arg in expr.args if arg not in done]:
+            pending += [expr, *reversed(waiting)]
+        elif new := rule(rebuilt := rebuild(expr, [done[arg] for arg in expr.args])):
+            given[expr] = new
+            pending += [expr, new]
+        else:
+            done[expr] = rebuilt
+    return [done[expr] for expr in exprs]
+
+
 def replace(exprs: Sequence[Expr], table: Mapping[Expr, Expr]) -> list[Expr]:
     """Replace whole subexpressions. The caller sees to it that no bound axis is among them."""
     done = dict(table)

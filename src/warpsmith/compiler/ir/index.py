@@ -7,6 +7,7 @@ Sizes are taken to be at least 1: a program is specialised on any size that is 0
 """
 
 import functools
+import hashlib
 from collections.abc import Iterable
 
 import torch
@@ -16,6 +17,9 @@ from warpsmith.compiler.ir.nodes import INDEX, Expr, node
 Monomial = tuple[Expr, ...]
 Poly = dict[Monomial, int]
 Bounds = tuple[Poly | None, Poly | None]
+_LONGEST_RANK = (
+    2048  # characters; written out, an index that uses its parts twice doubles each step
+)
 
 
 def is_index(expr: Expr) -> bool:
@@ -25,7 +29,10 @@ def is_index(expr: Expr) -> bool:
 @functools.lru_cache(maxsize=1 << 16)
 def _rank(atom: Expr) -> str:
     """An order that depends on structure alone, so that generated code is reproducible."""
-    return f"{atom.op}:{atom.value}({','.join(_rank(arg) for arg in atom.args)})"
+    text = f"{atom.op}:{atom.value}({','.join(_rank(arg) for arg in atom.args)})"
+    if len(text) <= _LONGEST_RANK:
+        return text
+    return text[:_LONGEST_RANK] + hashlib.sha256(text.encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -262,6 +269,7 @@ def _divmod(number: Expr, divisor: Expr) -> tuple[Poly, Expr, bool]:
     return quotient, from_poly(rest), False
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def floordiv(number: Expr, divisor: Expr) -> Expr:
     if not (divisor.on_host and _positive(divisor)):
         return (

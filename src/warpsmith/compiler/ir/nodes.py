@@ -28,6 +28,10 @@ import torch
 INDEX = torch.int64
 HALVES = (torch.float16, torch.bfloat16)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)  # read and copied, never rounded to
+DTYPES = {
+    torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
+    *HALVES, torch.float32, torch.float64, *FP8,
+}  # fmt: skip
 # Marks an operation whose result eager rounds to bfloat16, so a faster, looser form will do.
 COARSE = "coarse"
 # These marks say what the derivative is where there is none, and leave the value alone.

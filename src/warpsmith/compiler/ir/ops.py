@@ -1,4 +1,4 @@
-"""The elementwise operations. A new one is a row here and a row in each GPU emitter's table."""
+"""The elementwise operations. A new one has a row here, in each GPU emitter and in `SLOPES`."""
 
 import functools
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Programs: tensors defined one after another, element by element."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -31,8 +33,13 @@ class Definition:
         return (*self.axes, self.body.args[0]) if self.body.op == "reduce" else self.axes
 
     @property
-    def loads(self) -> list[Expr]:
-        return find([self.body], "load")
+    def term(self) -> Expr:
+        """Its body, or what that reduces."""
+        return self.body.args[1] if self.body.op == "reduce" else self.body
+
+    @functools.cached_property
+    def loads(self) -> tuple[Expr, ...]:
+        return tuple(find([self.body], "load"))
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,17 @@ class Builder:
         value = body(*indices_of(axes))
         return self._add(axes, dtype, build.cast(value, dtype), name)
 
+    def tabulate(
+        self, axes: Sequence[Expr], value: Expr, dtype: torch.dtype, name: str = ""
+    ) -> Tensor:
+        """Define a tensor that holds an expression for all values of these axes."""
+        return self.define(
+            [axis.extent for axis in axes],
+            dtype,
+            lambda *at: build.substitute(value, dict(zip(axes, at, strict=True))),
+            name,
+        )
+
     def _add(self, axes: tuple[Expr, ...], dtype: torch.dtype, body: Expr, name: str) -> Tensor:
         scope = (*axes, body.args[0]) if body.op == "reduce" else axes
         top = body.args[1] if body.op == "reduce" else body
@@ -84,12 +102,12 @@ class Builder:
 
     def _outline(self, reduction: Expr, scope: Sequence[Expr]) -> Expr:
         used = [axis for axis in scope if axis in reduction.axes]
-        tensor = self.define(
-            [axis.extent for axis in used],
-            reduction.dtype,
-            lambda *indices: build.substitute(reduction, dict(zip(used, indices, strict=True))),
-        )
-        return build.load(tensor, used)
+        return build.load(self.tabulate(used, reduction, reduction.dtype), used)
+
+    def since(self, first: int) -> list[Definition]:
+        """All but the `first` definitions, without walking through those."""
+        count = len(self.definitions) - first
+        return list(itertools.islice(reversed(self.definitions.values()), count))[::-1]
 
     def merge_since(self, first: int) -> None:
         """Spell out each later definition in terms of those before `first`, sums apart.
@@ -101,7 +119,7 @@ class Builder:
         def expand(e: Expr) -> Expr | None:
             return merged[e.value].at(e.args) if e.op == "load" and e.value in merged else None
 
-        for old in list(self.definitions.values())[first:]:
+        for old in self.since(first):
             if old.body.op != "reduce":
                 new = replace(old, body=build.rewrite([old.body], expand)[0])
                 self.definitions[old.tensor] = merged[old.tensor] = new

@@ -26,3 +26,10 @@ def unflatten(position: Expr, shape: Sequence[Expr]) -> list[Expr]:
         indices.append(build.apply("mod", position, extent))
         position = build.apply("floordiv", position, extent)
     return [position, *reversed(indices)] if shape else []
+
+
+def joined(name: str, axes: Sequence[Expr]) -> tuple[Expr, dict[Expr, Expr]]:
+    """One axis that runs over several, outermost first, and each of those in terms of it."""
+    extents = [axis.extent for axis in axes]
+    flat = build.axis(name, build.product(extents))
+    return flat, dict(zip(axes, unflatten(flat, extents), strict=True))

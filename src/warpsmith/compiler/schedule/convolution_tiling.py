@@ -19,17 +19,13 @@ from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.ir.ops import identity
 from warpsmith.compiler.ir.shapes import indices_of, unflatten
+from warpsmith.compiler.schedule.axes import cut_axis
 from warpsmith.compiler.schedule.convolution_operands import Convolved, tightened
 from warpsmith.compiler.schedule.convolutions import convolutions_in, is_convolution
 from warpsmith.compiler.schedule.fuse import Fused, flatten
 from warpsmith.compiler.schedule.lower import Lowered, lower
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.tiles import (
-    PIECE,
-    Kernel,
-    Store,
-    Tile,
-)
+from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Store, Tile
 from warpsmith.compiler.schedule.tiling import SCALAR, GpuTiling, Shape
 
 LARGE_IMAGE = 2048  # positions; rows of smaller images run on into the next image
@@ -61,13 +57,6 @@ def _shared_split(
     return None
 
 
-def _parts(axis: Expr, divisor: Expr) -> tuple[list[Expr], Expr]:
-    """Two axes, and the position that they make. It may overhang."""
-    outer = build.axis(f"{axis.value}a", build.ceil_div(axis.extent, divisor))
-    inner = build.axis(f"{axis.value}b", divisor)
-    return [outer, inner], build.add(build.mul(outer, divisor), inner)
-
-
 def _trimmed(expr: Expr) -> Expr | None:
     """A convolution without the terms that none of its phases has."""
     if not is_convolution(expr):
@@ -97,7 +86,7 @@ class ConvolutionTiling(GpuTiling):
     def _arrange(self) -> dict[Expr, Tile]:
         self.has_product = True
         while found := _shared_split(self._convolution(), self.fused.axes, self.sizes):
-            parts, whole = _parts(*found)  # stores are masked where it overhangs
+            parts, whole = cut_axis(*found)  # stores are masked where it overhangs
             axes = [a for old in self.fused.axes for a in (parts if old is found[0] else [old])]
             self.fused = self.fused.substitute({found[0]: whole}, axes)
         convolutions = convolutions_in(self.fused.values)
@@ -127,7 +116,7 @@ class ConvolutionTiling(GpuTiling):
 
     def _unroll_pair(self, phases: Collection[Expr]) -> None:
         """A block that stored every other element would fill half of each sector that it writes."""
-        steps = index.linear(self.sizes.address(self.fused.targets[0]))
+        steps = self.sizes.steps(self.fused.targets[0])
         pair = next((a for a in phases if steps.get(a) is build.ONE), None)
         if pair is None or not build.is_const(pair.extent, 2) or len(self.fused.targets) > 1:
             return
@@ -153,7 +142,7 @@ class ConvolutionTiling(GpuTiling):
             axes.append(build.axis(f"total{len(axes)}", term.args[0].extent))
             term = build.substitute(term.args[1], {term.args[0]: axes[-1]})
         while found := _shared_split(convolutions_in([term])[0], axes, self.sizes):
-            (axis, _), (parts, whole) = found, _parts(*found)
+            (axis, _), (parts, whole) = found, cut_axis(*found)
             inside = build.apply("lt", whole, axis.extent)
             term = build.substitute(term, {axis: whole})
             term = build.where(inside, term, identity(kind, term.dtype))

@@ -7,7 +7,7 @@ exactly once: a convolution is never computed twice, nor inside another product.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -25,9 +25,7 @@ from warpsmith.compiler.ir.program import Definition, Program, closure
 from warpsmith.compiler.ir.shapes import indices_of
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
-
-if TYPE_CHECKING:
-    from warpsmith.compiler.schedule.partition import Use
+from warpsmith.compiler.schedule.stages import Use
 
 MOST_CHANNELS = 256  # that one tile holds, for a reduction over them
 SHORT_LOOP = 9  # a block may always take this many positions one after another
@@ -121,7 +119,7 @@ class Tails:
             for tensor, d in self.definitions.items()
         ]
 
-    def must_store(self, tensor: Tensor, uses: Sequence["Use"]) -> bool | None:
+    def must_store(self, tensor: Tensor, uses: Sequence[Use]) -> bool | None:
         """None where no convolution is concerned."""
         if tensor in self.members:
             return tensor in self.ends

@@ -16,8 +16,9 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.derive import derive
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
-from warpsmith.compiler.schedule.fuse import Fused, join_where, nests
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.axes import renamings, temporary
+from warpsmith.compiler.schedule.fuse import Fused, join_where, nests, read_back, tensors_in
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -60,38 +61,27 @@ def _crossing(rows: _Sweep, columns: _Sweep) -> dict[Expr, Expr] | None:
     if factored is None or len(own) != len(others):
         return None
     facing = [b for a, b in itertools.permutations(factored.sides) if rows.axis in a]
-    choices = ([other for other in others if other.extent is axis.extent] for axis in own)
-    for images in itertools.product(*choices):
-        table = dict(zip(own, images, strict=True))
-        if (
-            len(set(images)) == len(images)
-            and any(table[columns.axis] in side for side in facing)
-            and build.substitute(columns.product, table) in _spellings(rows.product)
-        ):
+    for table in renamings(own, others):
+        faces = any(table[columns.axis] in side for side in facing)
+        if faces and build.substitute(columns.product, table) in _spellings(rows.product):
             return table
     return None
-
-
-def _read(exprs: Iterable[Expr]) -> set[Tensor]:
-    return {load.value for load in find(exprs, "load")}
 
 
 def _unhooked(columns: Fused, rows: Fused) -> Fused:
     """`columns`, with what `rows` stores on the side (a norm, say) computed again and not read."""
     cheap = {
-        target.value: (target, value)
+        target.value: (target, kept)
         for target, value in zip(rows.targets, rows.values, strict=True)
-        if target.value.dtype in (target.dtype, *HALVES)
-        and all(at.op == "axis" or at is build.ZERO for at in target.args)
+        if all(at.op == "axis" or at is build.ZERO for at in target.args)
         and not any(as_product(r) or nests(r) for r in find([value], "reduce"))
+        and (kept := read_back(target, value)) is not None
     }
 
     def expand(load: Expr) -> Expr | None:
         if load.op != "load" or load.value not in cheap or any(at.reads for at in load.args):
             return None
         target, value = cheap[load.value]
-        if load.value.dtype in HALVES:
-            value = build.rounded(value, load.value.dtype)
         places = zip(target.args, load.args, strict=True)
         return build.substitute(value, {axis: at for axis, at in places if axis.op == "axis"})
 
@@ -122,7 +112,7 @@ def _pair(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:
     for rows, columns in sorted(orders, key=lambda order: -sizes.count(order[0].axes)):
         free = _unhooked(columns, rows)
         for sweep, reductions in _sweeps(free).items():
-            ready = _read(reductions).isdisjoint(rows.written()) and _settles(free, reductions)
+            ready = tensors_in(reductions).isdisjoint(rows.written()) and _settles(free, reductions)
             if ready and any(_worth_sharing(own, sweep, sizes) for own in _sweeps(rows)):
                 return dataclasses.replace(rows, columns=columns)
     return None
@@ -137,11 +127,8 @@ def _against_itself(stage: Fused, sizes: Sizes) -> Fused | None:
         if not distinct or not _worth_sharing(rows, columns, sizes):
             continue
         axes = tuple(axis for axis in stage.axes if axis in own[0].axes)
-        shape, name = tuple(axis.extent for axis in axes), stage.written()[0].name
-        stored = {
-            r: build.load(Tensor(f"{name}.rows{n}", shape, r.dtype), axes)
-            for n, r in enumerate(own)
-        }
+        name = stage.written()[0].name
+        stored = {r: temporary(f"{name}.rows{n}", axes, r.dtype) for n, r in enumerate(own)}
         rest = dataclasses.replace(stage, values=tuple(build.replace(stage.values, stored)))
         first = Fused(axes, tuple(stored.values()), tuple(stored), stage.sources)
         if pair := _pair(first, rest, sizes):
@@ -185,8 +172,7 @@ def fold_columns(
         _check_shared(term, products)
         values[var] = scope.across(state.kind, rows, term, state.operands)
         axes = [axis for axis in (*kernel.grid, band, row_fold.axis) if axis in var.axes | {band}]
-        tensor = Tensor(scratch(var.value), tuple(axis.extent for axis in axes), var.dtype)
-        partial[var] = build.load(tensor, axes)
+        partial[var] = temporary(scratch(var.value), axes, var.dtype)
     _check_memory(partial.values(), products, tiling.sizes)
     kernel.mention("rows and columns reduced from the same tiles")
     if fold.reasons:
@@ -210,7 +196,7 @@ def _column_fold(
         if not table or product.axes != {*grid, along}:
             continue
         rows = table.pop(sweep.axis)
-        if grid[rows] != "rows" or not _read(reductions).isdisjoint(tiling.fused.written()):
+        if grid[rows] != "rows" or not tensors_in(reductions).isdisjoint(tiling.fused.written()):
             continue
         names = {a: table.get(a, build.axis(f"{a.value}_", a.extent)) for a in columns.axes}
         inside = find(build.substitute_all(reductions, names), "reduce")

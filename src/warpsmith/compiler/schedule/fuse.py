@@ -5,18 +5,20 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from warpsmith.compiler.algebra.identities import tanh_of_softplus
 from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import HALVES, WINDOW, Expr, Tensor, find, node, postorder
 from warpsmith.compiler.ir.ops import COMBINE
 from warpsmith.compiler.ir.printer import Printer
 from warpsmith.compiler.ir.program import Definition
-from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.ir.shapes import joined
+from warpsmith.compiler.schedule.axes import written_out
 from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.operands import fix_page_sizes, pull_scales
-from warpsmith.compiler.schedule.partition import Stage
 from warpsmith.compiler.schedule.pooling import arrange_windows
 from warpsmith.compiler.schedule.scans import mirror, scan_at, scanned_dim
 from warpsmith.compiler.schedule.sizes import Sizes, Specialise
+from warpsmith.compiler.schedule.stages import Stage
 from warpsmith.compiler.schedule.windows import has_window, sizes_to_fix, sliding_axes
 
 UNROLL = 4
@@ -39,9 +41,11 @@ class Fused:
     def written(self) -> list[Tensor]:
         return [target.value for part in self.parts() for target in part.targets]
 
+    def read(self) -> set[Tensor]:
+        return tensors_in(value for part in self.parts() for value in part.values)
+
     def feeds(self, later: "Fused") -> bool:
-        loads = find([value for part in later.parts() for value in part.values], "load")
-        return not {load.value for load in loads}.isdisjoint(self.written())
+        return not later.read().isdisjoint(self.written())
 
     def substitute(self, table: Mapping[Expr, Expr], axes: Iterable[Expr]) -> "Fused":
         exprs = build.substitute_all([*self.targets, *self.values], table)
@@ -59,12 +63,16 @@ class Fused:
         return "\n".join(lines)
 
 
+def tensors_in(exprs: Iterable[Expr]) -> set[Tensor]:
+    return {load.value for load in find(exprs, "load")}
+
+
 def fuse(stage: Stage, definitions: Mapping[Tensor, Definition], sizes: Sizes) -> Fused:
     stores = sorted(stage.stores.items(), key=lambda store: -sizes.count(store[0].shape))
     targets = tuple(build.load(tensor, indices) for tensor, indices in stores)
     inlined = {tensor: d for tensor, d in definitions.items() if tensor in stage.inlined}
     sources = tuple(dict.fromkeys(d.source for d in inlined.values() if d.source))
-    values = inline(targets, inlined, sizes)
+    values = build.rewrite(inline(targets, inlined, sizes), tanh_of_softplus)
     if convolutions_in(values):  # nothing around one is unrolled: see `convolution_tiling.py`
         return split_axes(Fused(stage.axes, targets, tuple(values), sources), sizes)
     # An index that slides is worth keeping, even along a stride of zero.
@@ -104,28 +112,48 @@ def join_where(
     return done
 
 
+def join_all(stages: Sequence[Fused], join: Callable[[Fused, Fused], Fused | None]) -> list[Fused]:
+    """`join_where`, again and again: one join may clear the way for another."""
+    while len(fewer := join_where(stages, join)) < len(stages):
+        stages = fewer
+    return fewer
+
+
 def inline(
     exprs: Sequence[Expr], definitions: Mapping[Tensor, Definition], sizes: Sizes
 ) -> list[Expr]:
     """Replace each load of one of `definitions` by its body."""
 
-    @functools.cache
-    def expand(load: Expr) -> Expr | None:
-        if load.op == "checked" and sizes.within(*load.args):
-            return load.args[0]
-        if load.op != "load" or load.value not in definitions:
+    def rule(expr: Expr) -> Expr | None:
+        if expr.op == "checked" and sizes.within(*expr.args):
+            return expr.args[0]
+        if expr.op == "picked":
+            return _still_checked(*expr.args)
+        if expr.op != "load" or expr.value not in definitions:
             return None
-        own = definitions[load.value]
-        body = own.at(load.args) if scanned_dim(own) is None else scan_at(own, load.args, sizes)
-        body = build.rewrite([body], expand)[0]
-        checks = [at for at in load.args if at.op == "checked"]
-        if checks and body.dtype.is_floating_point and body.op != "load":
-            # The loads that would have noticed a bad index may all be gone.
-            fine = build.every(build.in_range(*check.args) for check in checks)
-            body = build.where(fine, body, float("nan"))
-        return body
+        own = definitions[expr.value]
+        body = own.at(expr.args) if scanned_dim(own) is None else scan_at(own, expr.args, sizes)
+        checks = [at for at in expr.args if at.op == "checked"]
+        # This node only holds the checks until the body is inlined too.
+        return node("picked", (body, *checks), body.dtype) if checks else body
 
-    return build.rewrite(exprs, expand)
+    return build.expand(exprs, rule)
+
+
+def _still_checked(value: Expr, *checks: Expr) -> Expr:
+    """NaN at a bad index: the loads that would have noticed one may all be gone."""
+    if not value.dtype.is_floating_point or value.op == "load":
+        return value
+    fine = build.every(build.in_range(*check.args) for check in checks)
+    return build.where(fine, value, float("nan"))
+
+
+def read_back(target: Expr, value: Expr) -> Expr | None:
+    """What a load gives after this store. None for a type that nothing rounds to."""
+    dtype = target.value.dtype
+    if dtype in HALVES:
+        return build.rounded(value, dtype)
+    return value if dtype == value.dtype else None
 
 
 def _simplify_reading(sizes: Sizes, kept: set[Expr], expr: Expr) -> Expr | None:
@@ -193,6 +221,10 @@ def _split_range(expr: Expr) -> Expr | None:
     return None
 
 
+def outermost_reductions(exprs: Iterable[Expr]) -> list[Expr]:
+    return [e for e in postorder(exprs, lambda e: e.op != "reduce") if e.op == "reduce"]
+
+
 def nests(reduction: Expr) -> list[Expr]:
     """The reductions that run once for each element of this one."""
     axis, term = reduction.args
@@ -217,12 +249,10 @@ def unroll(expr: Expr) -> Expr | None:
         return None
     if expr.value[1] == WINDOW:  # `arrange_windows` has kept it for a reason
         return None
-    terms = [build.substitute(term, {axis: build.const(n)}) for n in range(axis.extent.value)]
-    return functools.reduce(functools.partial(build.apply, COMBINE[expr.value[0]]), terms)
+    return written_out(expr.value[0], axis, term)
 
 
 def flatten(fused: Fused, axes: Sequence[Expr], name: str) -> tuple[Fused, Expr]:
     """Run several axes, outermost first, as one."""
-    flat = build.axis(name, build.product(axis.extent for axis in axes))
-    table = dict(zip(axes, unflatten(flat, [axis.extent for axis in axes]), strict=True))
+    flat, table = joined(name, axes)
     return fused.substitute(table, [*(a for a in fused.axes if a not in table), flat]), flat

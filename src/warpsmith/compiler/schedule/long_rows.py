@@ -7,7 +7,8 @@ split would be undone there, so that is left to a kernel after it.
 from collections.abc import Callable
 
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.fuse import Fused, split_axes
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -34,8 +35,7 @@ def apart_from_rows(
     table = {}
     for expr in statistics:
         axes = [axis for axis in merge.axes if axis in expr.axes]
-        tensor = Tensor(scratch("statistic"), tuple(axis.extent for axis in axes), expr.dtype)
-        table[expr] = build.load(tensor, axes)
+        table[expr] = temporary(scratch("statistic"), axes, expr.dtype)
     first |= {load: expr for expr, load in table.items()}
     values = build.replace(list(second.values()), table)
     kept = tuple(axis for axis in merge.axes if axis in rows)

@@ -48,10 +48,10 @@ class FoldLoops:
         self.fold = dataclasses.replace(fold, states=states)
         count = _number(length(self.axis))
         if self.tile.knob != "one":
-            count = _number(_ceiling(length(self.axis), block(self.axis)))
+            count = _number(ceiling(length(self.axis), block(self.axis)))
         self.start, self.stop = _number(build.ZERO), count
         if pieces is not None:
-            each = _ceiling(count, _number(length(pieces)))
+            each = ceiling(count, _number(length(pieces)))
             self.start = build.apply("minimum", build.mul(_number(pieces), each), count)
             self.stop = build.apply("minimum", build.add(self.start, each), count)
         self.spans = None if pieces is None else ((self.start, self.stop),)
@@ -168,7 +168,7 @@ class FoldLoops:
         """The tile at which the least or greatest of the rows' positions falls."""
         position = _number(_clamp(position, build.ZERO, length(self.axis)))
         position, size = self.scope.across_all(kind, position), _number(block(self.axis))
-        return _ceiling(position, size) if round_up else build.apply("truncdiv", position, size)
+        return ceiling(position, size) if round_up else build.apply("truncdiv", position, size)
 
     def _skipping(self, skipping: Skipping) -> None:
         scope, span, kernel = self.scope, skipping.span, self.scope.kernel
@@ -197,7 +197,7 @@ def _number(value: Expr) -> Expr:
     return build.cast(value, TILE_NUMBER)
 
 
-def _ceiling(count: Expr, size: Expr) -> Expr:
+def ceiling(count: Expr, size: Expr) -> Expr:
     return build.apply("truncdiv", build.add(count, build.sub(size, 1)), size)
 
 

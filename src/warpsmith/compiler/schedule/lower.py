@@ -13,7 +13,8 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.derive import arg_term, derive, short_axis
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import INDEX, Expr, find, postorder
+from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.long_rows import apart_from_rows
@@ -178,8 +179,7 @@ class _Lowering:
         partial = {}
         for var in (state.var for state in fold.states):
             axes = with_pieces(fused.axes, var.axes)
-            tensor = Tensor(self.scratch(var.value), tuple(a.extent for a in axes), var.dtype)
-            partial[var] = build.load(tensor, axes)
+            partial[var] = temporary(self.scratch(var.value), axes, var.dtype)
             scope.body.append(Store(partial[var], var))
         kernel.mention(f"split {self.tiling.shape.splits} ways")
         finished = build.replace(list(fold.results.values()), fold.merge(pieces, partial))

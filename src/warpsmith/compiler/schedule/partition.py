@@ -7,16 +7,16 @@ outputs back, so each is judged knowing all its uses and the loops around them.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import indices_of
+from warpsmith.compiler.schedule.axes import cut_axis, whole_axes
 from warpsmith.compiler.schedule.convolutions import Tails
 from warpsmith.compiler.schedule.scans import ScanStorage
 from warpsmith.compiler.schedule.sizes import Sizes
+from warpsmith.compiler.schedule.stages import Stage, Use
 from warpsmith.compiler.schedule.traits import TILE, Traits, linked_operands, traits_of
 from warpsmith.compiler.schedule.windows import WindowStorage
 
@@ -25,44 +25,6 @@ SHORT_CONTRACTION = 400  # below this, repeating a product beats storing it
 ROWS_TO_FILL = 64  # fewer long rows than this leave a GPU idle
 MOST_USES = 16
 MOST_DEPTH = 400
-
-
-@dataclass(eq=False)
-class Stage:
-    """The tensors that one kernel stores, each at indices made of `axes`. The first is its root."""
-
-    axes: tuple[Expr, ...]
-    position: int
-    stores: dict[Tensor, tuple[Expr, ...]]
-    inlined: set[Tensor] = field(default_factory=set)
-    reads: dict[Tensor, list["Use"]] = field(default_factory=lambda: defaultdict(list))
-    inner: frozenset[Expr] | None = None  # the root's axes that its row statistics lack
-
-
-class Use(NamedTuple):
-    """One reading of a tensor, inside a stage's axes (`around`) and reductions (`loops`)."""
-
-    root: Tensor
-    indices: tuple[Expr, ...]
-    around: tuple[Expr, ...]
-    loops: tuple[Expr, ...] = ()
-    as_operand: bool = False
-    in_fold: bool = False  # it is, or scales, a plain operand of a product inside a fold
-
-    @property
-    def axes(self) -> frozenset[Expr]:
-        return frozenset().union(*(index.axes for index in self.indices))
-
-    @property
-    def scope(self) -> tuple[Expr, ...]:
-        """The loops that it cannot be hoisted out of."""
-        depth = max((n + 1 for n, loop in enumerate(self.loops) if loop in self.axes), default=0)
-        return self.loops[:depth]
-
-    @property
-    def missing(self) -> frozenset[Expr]:
-        """The axes along which it is the same element that is read."""
-        return frozenset((*self.around, *self.scope)) - self.axes
 
 
 def partition(
@@ -195,11 +157,10 @@ class _Partition:
                 return definition, own.indices
             at = build.substitute_all(load.args, dict(zip(inner.axes, at, strict=True)))
             inner = self.defined[load.value]
-        table = {
-            a: b for a, b in zip(at, indices_of(inner.axes), strict=True) if b is not build.ZERO
-        }
-        if set(table) != set(own.around) or any(a.extent is not b.extent for a, b in table.items()):
+        axes = whole_axes(at, inner.tensor.shape)
+        if axes is None or set(axes) != set(own.around):
             return definition, own.indices
+        table = dict(zip(axes, _stored_by(inner.tensor, inner).around, strict=True))
         return inner, tuple(build.substitute_all(own.indices, table))
 
     def _join_statistics(self, definition: Definition, uses: list[Use]) -> Use | None:
@@ -241,17 +202,9 @@ class _Partition:
         if too_late or not self.sizes.count(stage.axes) or self._must_store(tensor, own):
             return []
         for use in own:
-            moving = [
-                (at, n)
-                for at, n in zip(use.indices, tensor.shape, strict=True)
-                if n is not build.ONE
-            ]
+            axes = whole_axes(use.indices, tensor.shape)
             plain = not any(at.reads for at in use.indices)
-            if (
-                plain
-                and len(moving) == len(use.axes)
-                and all(at in stage.axes and at.extent is n for at, n in moving)
-            ):
+            if plain and axes is not None and use.axes == set(axes) <= set(stage.axes):
                 stage.stores[tensor] = use.indices
                 return own
         return []
@@ -292,12 +245,9 @@ class _Partition:
         for expr in find(use.indices, "floordiv", "mod"):
             axis, divisor = expr.args
             if axis in use.around and divisor.on_host:
-                outer = build.axis(f"{axis.value}/", build.ceil_div(axis.extent, divisor))
-                inner = build.axis(f"{axis.value}%", divisor)
-                indices = build.substitute_all(
-                    use.indices, {axis: build.add(build.mul(outer, divisor), inner)}
-                )
-                around = (*(a for a in use.around if a is not axis), outer, inner)
+                parts, whole = cut_axis(axis, divisor)
+                indices = build.substitute_all(use.indices, {axis: whole})
+                around = (*(a for a in use.around if a is not axis), *parts)
                 return use._replace(indices=tuple(indices), around=around)
         return use
 
@@ -326,6 +276,9 @@ class _Partition:
             return not self._fits_as_statistic(uses)
         if traits.contraction > CHEAP and any(self._repeats_in_vain(traits, use) for use in uses):
             return True
+        return self._too_dear_to_repeat(traits, uses)
+
+    def _too_dear_to_repeat(self, traits: Traits, uses: Sequence[Use]) -> bool:
         distinct = {(use.root, use.indices): use for use in uses}.values()
         repeats = sum(self._evaluations(use, traits) for use in distinct) / max(traits.count, 1)
         if repeats <= 1.25:

@@ -28,7 +28,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import variable
-from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, node
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.loops import TILE_NUMBER
@@ -89,14 +89,8 @@ def _is_matrix(operand: Expr, sizes: Sizes) -> bool:
     )
 
 
-def contiguous_axis(operand: Expr, sizes: Sizes) -> Expr | None:
-    parts = index.linear(sizes.address(operand)).items()
-    units = (part for part, step in parts if part and step is build.ONE)
-    return next((part.args[0] if part.op == "mod" else part for part in units), None)
-
-
 def cut_at_once(operand: Expr, axis: Expr, sizes: Sizes) -> bool:
-    return contiguous_axis(operand, sizes) is axis and sizes(axis) <= WHOLE_ROW
+    return axis in sizes.contiguous_axes(operand)[:1] and sizes(axis) <= WHOLE_ROW
 
 
 class Cutter:
@@ -183,7 +177,7 @@ class Cutter:
             return self.pieces[operand]
         rows = self.rows_of(operand, axis)
         # Tensor cores read halves in either order, so the pieces lie as their operand does.
-        along = contiguous_axis(operand, self.sizes)
+        along = next(iter(self.sizes.contiguous_axes(operand)), None)
         last = along if along and along in self.old.dims(frozenset(rows)) else axis
         axes = (*(a for a in (*rows, axis) if a is not last), last)
         made = self.pieces[operand] = Pieces(

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.ir.nodes import find
+from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.schedule.operands import page_steps
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.space import SPLITS, Lowerer, Pipeline, Schedule, gpu_blocks
-from warpsmith.compiler.schedule.tiles import Kernel, Knob, Loop, exprs_of, walk
+from warpsmith.compiler.schedule.tiles import Kernel, Knob, Loop, exprs_in, walk
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.measure.devices import Device
 
@@ -153,23 +153,23 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
 
 def _products_of_a_tile(kernel: Kernel) -> int:
     loop = next(s for s in walk(kernel.body) if isinstance(s, Loop) and s.body)
-    dots = find([e for statement in walk(loop.body) for e in exprs_of(statement)], "dot")
+    dots = find(exprs_in(loop.body), "dot")
     return sum(loop.axis in dot.axes for dot in dots) * any(loop.axis is d.args[0] for d in dots)
 
 
 def _sums_weighted_tiles(kernel: Kernel) -> bool:
     """True for a loop over a batch that makes each tile from products and its rows' statistics."""
-    looped = [s for loop in walk(kernel.body) if isinstance(loop, Loop) for s in loop.body]
     batched = any(tile.place == "loop" and tile.knob == "one" for tile in kernel.tiles.values())
-    products = find([e for statement in looped for e in exprs_of(statement)], "dot")
-    return batched and len(products) > 1 and _vectors(kernel, "rows") > 0
+    return batched and len(_in_loops(kernel, "dot")) > 1 and _vectors(kernel, "rows") > 0
 
 
 def _has_column_statistics(kernel: Kernel) -> bool:
     """True for a sum of products that needs no repairs, since its weights come from memory."""
-    looped = [s for loop in walk(kernel.body) if isinstance(loop, Loop) for s in loop.body]
-    repairs = find([e for statement in looped for e in exprs_of(statement)], "across")
-    return _vectors(kernel, "fold") > 0 and not repairs
+    return _vectors(kernel, "fold") > 0 and not _in_loops(kernel, "across")
+
+
+def _in_loops(kernel: Kernel, op: str) -> list[Expr]:
+    return find([e for s in kernel.body if isinstance(s, Loop) for e in exprs_in(s.body)], op)
 
 
 def _vectors(kernel: Kernel, knob: Knob) -> int:

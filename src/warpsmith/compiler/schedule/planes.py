@@ -6,7 +6,6 @@ channel's values again for each element. A plane that is long enough is tiled by
 
 from collections.abc import Sequence
 
-from warpsmith.compiler.ir import index
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -17,10 +16,10 @@ WARP = 32
 
 def rows_of_plane(fused: Fused, rows: Sequence[Expr], sizes: Sizes) -> Sequence[Expr]:
     """Those of a reduction's `rows` that share a tile."""
-    loads = find(fused.values, "load")
-    if not loads or sizes.exact:
+    largest = sizes.largest(find(fused.values, "load"))
+    if largest is None or sizes.exact:
         return rows
-    plane = _contiguous(max(loads, key=lambda load: sizes.count(load.axes)), rows, sizes)
+    plane = _contiguous(largest, rows, sizes)
     count = sizes.count(plane)
     # After a division by an odd number, Triton cannot tell which way the elements lie.
     return plane if count >= (WARP if count % 2 else LONG_PLANE) else rows
@@ -40,7 +39,7 @@ def elements_of_plane(fused: Fused, sizes: Sizes) -> Sequence[Expr]:
 
 def _contiguous(access: Expr, among: Sequence[Expr], sizes: Sizes) -> list[Expr]:
     """The axes along which an access moves without a gap."""
-    steps = index.linear(sizes.address(access))
+    steps = sizes.steps(access)
     plane: list[Expr] = []
     for axis in sorted((a for a in among if a in steps), key=lambda a: sizes(steps[a])):
         if sizes(steps[axis]) == sizes.count(plane):

@@ -26,7 +26,7 @@ def _only_pools(exprs: Iterable[Expr]) -> bool:
 
 
 def pool_tiles(fused: Fused, kernel: Kernel, sizes: Sizes) -> list[Schedule]:
-    """Tiles that are smaller the more rows of a window are unrolled. None for other kernels."""
+    """Tiles that are smaller the more rows of a window are unrolled. Other kernels get none."""
     wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
     if not _only_pools(fused.values) or len(wholes) != 1 or len(kernel.tiles) != 2:
         return []

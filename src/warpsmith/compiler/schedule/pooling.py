@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import WINDOW, Expr, find
-from warpsmith.compiler.ir.ops import COMBINE
+from warpsmith.compiler.schedule.axes import written_out
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.windows import MOST_TAPS, has_window, stride_along, taken_apart
 
@@ -25,8 +25,7 @@ def arrange_windows(values: Sequence[Expr], sizes: Sizes) -> list[Expr]:
         if expr.op != "reduce" or expr.value[1] != WINDOW:
             return None
         kind, (axes, term) = expr.value[0], taken_apart([expr.args[0]], expr.args[1])
-        loads = find([term], "load")
-        largest = max(loads, key=lambda load: sizes.count(load.axes), default=None)
+        largest = sizes.largest(find([term], "load"))
         steps = {axis: stride_along(axis, largest, sizes) if largest else 0 for axis in axes}
         kept, copies = [], 1
         for axis in sorted(axes, key=steps.__getitem__):
@@ -34,8 +33,7 @@ def arrange_windows(values: Sequence[Expr], sizes: Sizes) -> list[Expr]:
             if overlap or not short or (len(reductions) == 1 and steps[axis] == 1):
                 kept.append(axis)
                 continue
-            terms = (build.substitute(term, {axis: build.const(n)}) for n in range(sizes(axis)))
-            term = functools.reduce(functools.partial(build.apply, COMBINE[kind]), terms)
+            term = written_out(kind, axis, term)
             copies *= sizes(axis)
         return functools.reduce(lambda t, axis: build.reduce(kind, axis, t, WINDOW), kept, term)
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from warpsmith.compiler.ir.nodes import Expr, find
-from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_of, walk
+from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_in
 from warpsmith.compiler.schedule.tiling import Shape
 
 
@@ -12,7 +12,7 @@ def _passes(kernel: Kernel) -> dict[int, list[Expr]]:
     passes = {}
     for place, loop in enumerate(kernel.body):
         if isinstance(loop, Loop):
-            accesses = find([e for inner in walk(loop.body) for e in exprs_of(inner)], "load")
+            accesses = find(exprs_in(loop.body), "load")
             passes[place] = [a for a in accesses if a.axes >= {loop.axis, *kernel.grid}]
     return passes
 

@@ -9,9 +9,9 @@ A gradient starts this way where something follows a fold, as a gate does attent
 
 from collections.abc import Sequence
 
-from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import HALVES, Expr, find
-from warpsmith.compiler.schedule.fuse import Fused, join_where, nests
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.schedule.fuse import Fused, join_all, nests, read_back
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
 from warpsmith.compiler.schedule.traits import TILE
@@ -24,9 +24,7 @@ def join_row_work(stages: Sequence[Fused], sizes: Sizes) -> list[Fused]:
             return _joined(first, second, sizes)
         return _joined(first, second, sizes) or _joined(second, first, sizes)
 
-    while len(fewer := join_where(stages, joined)) < len(stages):
-        stages = fewer
-    return fewer
+    return join_all(stages, joined)
 
 
 def _summed_axis(stage: Fused, sizes: Sizes) -> Expr | None:
@@ -56,15 +54,14 @@ def _joined(elements: Fused, rows: Fused, sizes: Sizes) -> Fused | None:
         return None
     moved = elements.substitute({a: column if b is summed else b for a, b in table.items()}, ())
     accesses = [*moved.targets, *find(moved.values, "load")]
-    steps = (index.linear(sizes.address(x)).get(column, build.ONE) for x in accesses)
+    steps = (sizes.steps(x).get(column, build.ONE) for x in accesses)
     if any(step is not build.ONE for step in steps):
         return None  # a block of rows would not read whole lines of memory
     stored = {}
     for target, value in zip(moved.targets, moved.values, strict=True):
-        dtype = target.value.dtype
-        if dtype in HALVES or dtype == value.dtype:
-            stored[target] = build.rounded(value, dtype) if dtype in HALVES else value
-            along = build.substitute_all([target, stored[target]], {column: summed})
+        if (kept := read_back(target, value)) is not None:
+            stored[target] = kept
+            along = build.substitute_all([target, kept], {column: summed})
             stored[along[0]] = along[1]
     values = (*moved.values, *build.replace(rows.values, stored))
     sources = tuple(dict.fromkeys(elements.sources + rows.sources))

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 
 from warpsmith.compiler.algebra.fold import variable
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, node
+from warpsmith.compiler.ir.nodes import Expr, find, node
 from warpsmith.compiler.ir.ops import COMBINE, identity
+from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.fuse import Fused, flatten
 from warpsmith.compiler.schedule.lower import Lowered
 from warpsmith.compiler.schedule.scans import has_scan, scan
@@ -121,10 +122,7 @@ def _offsets(found: Expr, fused: Fused, scratch: Callable[[str], str]) -> tuple[
     """Two kernels, and what they make the start of a piece's carry."""
     piece, *rows, step = fused.axes
     axes = (piece, *(row for row in rows if row in found.axes))
-    totals, offsets = (
-        build.load(Tensor(scratch(name), tuple(axis.extent for axis in axes), found.dtype), axes)
-        for name in ("totals", "offsets")
-    )
+    totals, offsets = (temporary(scratch(n), axes, found.dtype) for n in ("totals", "offsets"))
     before = build.substitute(totals, {piece: build.sub(piece, 1)})
     before = build.where(build.apply("gt", piece, 0), before, _start(found))
     kernels = [

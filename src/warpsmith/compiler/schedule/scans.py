@@ -7,16 +7,14 @@ As a definition, a scan reduces a whole row for each element. In a fused stage i
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import PREFIX, Expr, Tensor, find, node
 from warpsmith.compiler.ir.ops import identity
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.schedule.sizes import Sizes
-
-if TYPE_CHECKING:
-    from warpsmith.compiler.schedule.partition import Stage, Use
+from warpsmith.compiler.schedule.stages import Stage, Use
 
 MOST_PLACES = 2  # at which one kernel reads a scan; each has a carry of its own
 
@@ -75,7 +73,7 @@ class ScanStorage:
         self.walks: dict[Tensor, Walk | None] = {}  # by the root of each stage that scans
 
     def must_store(
-        self, tensor: Tensor, uses: Sequence["Use"], stages: Mapping[Tensor, "Stage"]
+        self, tensor: Tensor, uses: Sequence[Use], stages: Mapping[Tensor, Stage]
     ) -> bool | None:
         """None where no scan is concerned."""
         if tensor in self.reductions and any(use.root in self.walks for use in uses):
@@ -93,7 +91,7 @@ class ScanStorage:
             return True
         return self.walks.get(root, walk) != walk
 
-    def enter(self, tensor: Tensor, use: "Use") -> Expr:
+    def enter(self, tensor: Tensor, use: Use) -> Expr:
         """Note that a stage computes the scan. Returns the position at which it reads the term."""
         self.walks[use.root] = _walk(use.indices, self.dims[tensor], self.sizes)
         return use.indices[self.dims[tensor]]

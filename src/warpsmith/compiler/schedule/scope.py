@@ -17,7 +17,7 @@ from warpsmith.compiler.schedule.tiles import (
     Statement,
     Store,
     assigned,
-    exprs_of,
+    exprs_in,
     walk,
 )
 
@@ -83,10 +83,8 @@ class Scope:
         return value
 
     def add_loop(self, loop: Loop) -> None:
-        statements = list(walk(loop.body))
-        exprs = [expr for statement in statements for expr in exprs_of(statement)]
-        targets = {s.target for s in statements if isinstance(s, Store)}
-        self.hoist(exprs, assigned(loop.body) | targets)
+        targets = {s.target for s in walk(loop.body) if isinstance(s, Store)}
+        self.hoist(exprs_in(loop.body), assigned(loop.body) | targets)
         self.body.append(loop)
 
     def hoist(self, exprs: Sequence[Expr], changing: set[Expr]) -> None:

@@ -4,11 +4,11 @@ A[j, d] = sum[i](f(S[i, j]) * X[i, d])
 B[j, e] = sum[i](g(S[i, j]) * Y[i, e])      one loop over i serves both
 """
 
-import itertools
 from collections.abc import Sequence
 
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
+from warpsmith.compiler.schedule.axes import renamings
 from warpsmith.compiler.schedule.fuse import Fused, join_where, nests
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -38,12 +38,8 @@ def _joined(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:
     width = sizes.count(set(first.axes).difference(*(matrix.axes for matrix in matrices)))
     if width * (len(folds) + len(others)) > TILE:
         return None  # their totals would not fit in registers
-    choices = ([a for a in first.axes if a.extent is axis.extent] for axis in second.axes)
-    for images in itertools.product(*choices):
-        table = dict(zip(second.axes, images, strict=True))
-        if len(set(images)) == len(images) and matrices & _matrices(
-            build.substitute_all(others, table)
-        ):
+    for table in renamings(second.axes, first.axes):
+        if matrices & _matrices(build.substitute_all(others, table)):
             moved = second.substitute(table, first.axes)
             sources = tuple(dict.fromkeys(first.sources + second.sources))
             return Fused(

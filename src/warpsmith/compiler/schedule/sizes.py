@@ -114,3 +114,16 @@ class Sizes:
         pairs = zip(load.args, self.strides_of(load.value), strict=True)
         offset = build.total(build.mul(at, stride) for at, stride in pairs if not at.reads)
         return offset if self.exact else index.join_digits(offset)
+
+    def steps(self, load: Expr) -> dict[Expr | None, Expr]:
+        """How far each part of its indices moves it in memory; see `index.linear`."""
+        return index.linear(self.address(load))
+
+    def contiguous_axes(self, load: Expr) -> list[Expr]:
+        """Those along which neighbours lie side by side, even if merged from several."""
+        units = (part for part, step in self.steps(load).items() if part and step is build.ONE)
+        return [part.args[0] if part.op == "mod" else part for part in units]
+
+    def largest(self, exprs: Iterable[Expr]) -> Expr | None:
+        """The first of those with the most elements."""
+        return max(exprs, key=lambda expr: self.count(expr.axes), default=None)

@@ -1,4 +1,4 @@
-"""The schedules worth trying for a kernel, best guess first, and the cost model that ranks them."""
+"""The schedules worth trying for a kernel, best guess first, and their block sizes."""
 
 import dataclasses
 import math
@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from warpsmith.compiler.ir.nodes import FP8, Expr, find, postorder
+from warpsmith.compiler.schedule.costs import Costs
 from warpsmith.compiler.schedule.rereads import read_again
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.tiles import PIECE, Kernel, Loop, Statement, Store, exprs_of, walk
+from warpsmith.compiler.schedule.tiles import Kernel, Store, walk
 from warpsmith.compiler.schedule.tiling import LEAST_DOT, GpuTiling, Shape, power_of_two
-from warpsmith.compiler.schedule.traits import operation_cost
 from warpsmith.compiler.schedule.window_space import Sliding
 from warpsmith.measure.devices import Device
 
@@ -88,6 +88,11 @@ _TWO_WAY_TILES = (
     (128, 128, 64, 4, 3), (256, 128, 64, 8, 3), (256, 128, 64, 8, 4), (128, 128, 64, 8, 3),
     (256, 64, 64, 4, 2), (128, 64, 64, 4, 3), (128, 64, 32, 8, 3), (64, 64, 32, 4, 2),
 )  # fmt: skip
+# (rows, cols, warps), for elementwise work in memory order, and for work that transposes.
+_FLAT_TILES = ((1024, 1, 4), (4096, 1, 8), (256, 1, 4))
+_TURNED_TILES = ((64, 64, 8), (32, 32, 4))
+# (rows, fold, warps), for rows that lie side by side in memory, or share what they read.
+_TALL_TILES = ((128, 32, 4), (64, 64, 4), (32, 128, 4), (128, 8, 4), (64, 16, 2), (256, 32, 8))
 # (fold, warps, in runs, pin, stages). Large blocks leave few rows in flight, which the cache holds.
 _REREAD_TILES = (
     (32768, 32, True, True, 1), (32768, 32, True, False, 1), (16384, 32, True, True, 1),
@@ -102,13 +107,10 @@ def gpu_blocks(kernel: Kernel, schedule: Schedule, sizes: Sizes) -> dict[Expr, i
     blocks = {}
     for axis, tile in kernel.tiles.items():
         if tile.knob != "one":
-            most = max(power_of_two(sizes(axis)), LEAST_DOT if axis in in_dots else 1)
             least = LEAST_DOT if axis in in_dots else 1
-            blocks[axis] = (
-                most
-                if tile.knob == "whole"
-                else min(max(getattr(schedule, tile.knob), least), most)
-            )
+            most = max(power_of_two(sizes(axis)), least)
+            wanted = most if tile.knob == "whole" else getattr(schedule, tile.knob)
+            blocks[axis] = min(max(wanted, least), most)
     # The knobs were set one by one; together they must still fit the registers.
     for dims in dict.fromkeys(kernel.dims(expr.axes) for expr in postorder(kernel.exprs())):
         free = [axis for axis in dims if axis not in in_dots and kernel.tiles[axis].knob != "whole"]
@@ -152,88 +154,8 @@ def torch_blocks(kernel: Kernel, sizes: Sizes, budget: int) -> dict[Expr, int]:
     return {axis: size for axis, size in blocks.items() if kernel.tiles[axis].place != "whole"}
 
 
-@dataclass
-class Cost:
-    """A projection, good for ranking and for nothing else."""
-
-    seconds: float
-    fits: bool
-    blocks: int
-
-
-def estimate(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -> Cost:
-    blocks = gpu_blocks(kernel, schedule, sizes)
-    looped = {axis for axis, tile in kernel.tiles.items() if tile.place == "loop"}
-
-    def tiles(axis: Expr) -> int:
-        return math.ceil(sizes(axis) / blocks.get(axis, 1))
-
-    def elements(axes: frozenset[Expr]) -> int:
-        return math.prod(blocks.get(axis, 1) for axis in axes)
-
-    def seconds(body: tuple[Statement, ...] | list[Statement], done: set[Expr]) -> float:
-        """The time of one block that has a processor to itself."""
-        work = moved = loops = 0.0
-        seen: set[Expr] = set()
-        for statement in body:
-            if isinstance(statement, Loop) and statement.axis not in seen:
-                seen.add(statement.axis)
-                share = schedule.shape.splits if statement.spans else 1
-                loops += math.ceil(tiles(statement.axis) / share) * seconds(
-                    statement.body, set(done)
-                )
-            for expr in postorder(exprs_of(statement), lambda e: e not in done):
-                if expr in done:
-                    continue
-                done.add(expr)
-                if expr.op == "dot":
-                    rate = device.matrix_flops / (1 if expr.value[1] else 6)
-                    work += 2 * elements(expr.axes | {expr.args[0]}) / rate
-                elif expr.op == "load":
-                    moved += elements(expr.axes) * expr.value.dtype.itemsize
-                else:
-                    work += operation_cost(expr) * elements(expr.axes) / device.vector_ops / 2
-        # Tiles that neighbours share come from the cache, at about twice the memory's rate.
-        return (work + moved / device.bandwidth / 2) * device.processors + loops + 5e-8
-
-    dots = find(kernel.exprs(), "dot")
-    count = (
-        math.prod(tiles(axis) for axis in kernel.grid if axis.value != PIECE)
-        * schedule.shape.splits
-    )
-    staged = (
-        {e for e in find(kernel.exprs(), "load") if len(kernel.dims(e.axes)) == 2}
-        if dots
-        else set()
-    )
-    written = kernel.written()
-    shared = sum(
-        {
-            (load.value, load.axes & looped == set()): elements(load.axes)
-            * load.value.dtype.itemsize
-            * (schedule.stages if load.axes & looped else 1)
-            for load in staged
-            if load.value not in written
-            and (load.axes & looped or any(load in d.args for d in dots))
-        }.values()
-    )
-    held = max(
-        (_accumulators(loop, elements) for loop in walk(kernel.body) if isinstance(loop, Loop)),
-        default=0,
-    )
-    if any(dot.value[1] in FP8 and dot.args[0] in looped for dot in dots):
-        held *= 2  # an FP8 sum moves to float32 now and then
-    elif any(dot.value[1] is None for dot in dots):
-        held *= 2  # the three passes of a float32 product keep partial results apart
-    fits = shared <= device.shared_bytes - 2048 and held <= schedule.warps * 32 * 200
-    waves = math.ceil(count / device.processors)
-    merge = device.launch_seconds * (1 + count / 2000) if schedule.shape.splits > 1 else 0
-    return Cost(waves * (seconds(kernel.body, set()) + 1e-6 * bool(dots)) + merge, fits, count)
-
-
-def _accumulators(loop: Loop, elements: Callable[[frozenset[Expr]], int]) -> int:
-    exprs = [expr for statement in walk(loop.body) for expr in exprs_of(statement)]
-    return sum(elements(dot.axes) for dot in find(exprs, "dot"))
+def _costs(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device) -> Costs:
+    return Costs(kernel, gpu_blocks(kernel, schedule, sizes), schedule.shape.splits, sizes, device)
 
 
 class Candidates(NamedTuple):
@@ -252,7 +174,7 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     options = (
         _product_options(base, device)
         if find(base.exprs(), "dot")
-        else _vector_options(base, tiling)
+        else _vector_options(base, sizes)
     )
     chosen, last = _ranked(options, lowered, sizes, device)
     assert last is not None
@@ -263,10 +185,7 @@ def gpu_candidates(tiling: GpuTiling, lowered: Lowerer, device: Device) -> Candi
     elif base.skips:
         chosen.append(chosen[0].reshaped(skip=False))
     if is_starved(base, chosen[0], sizes, device):
-        small = (Schedule(m, n, n, k, w, stages, early=True) for m, n, k, w, stages in _SMALL_TILES)
-        distinct = {(*gpu_blocks(base, s, sizes).values(), s.warps, s.stages): s for s in small}
-        fitting = [s for s in distinct.values() if estimate(base, s, sizes, device).fits]
-        chosen = [*chosen[:3], *fitting, *chosen[3:]]
+        chosen[3:3] = _small_options(base, sizes, device)
     options = _reread_options(base, tiling, device)
     if rereads := [schedule for schedule in dict.fromkeys(options) if lowered(schedule.shape)]:
         fills = sizes.count(base.grid) >= device.processors
@@ -286,27 +205,29 @@ def is_starved(kernel: Kernel, schedule: Schedule, sizes: Sizes, device: Device)
     long = all(kernel.tiles[axis].knob == "depth" and sizes(axis) >= 128 for axis in summed)
     if not summed or not long or any(tile.knob == "fold" for tile in kernel.tiles.values()):
         return False
-    return 2 * estimate(kernel, schedule, sizes, device).blocks <= device.processors
+    return 2 * _costs(kernel, schedule, sizes, device).count() <= device.processors
 
 
 def _ranked(
     options: Iterable[Schedule], lowered: Lowerer, sizes: Sizes, device: Device
 ) -> tuple[list[Schedule], Schedule | None]:
     """The options that are worth timing, and the last one that fits."""
-    found: dict[object, tuple[Schedule, Cost]] = {}
+    found: dict[object, tuple[Schedule, Costs]] = {}
     for option in options:
         for schedule in _with_splits(option, lowered, sizes, device):
             kernel = lowered(schedule.shape)
             assert kernel is not None
-            blocks = tuple(gpu_blocks(kernel, schedule, sizes).values())
-            key = (blocks, schedule.warps, schedule.stages, schedule.shape)
-            found.setdefault(key, (schedule, estimate(kernel, schedule, sizes, device)))
+            costs = _costs(kernel, schedule, sizes, device)
+            key = (*costs.blocks.values(), schedule.warps, schedule.stages, schedule.shape)
+            found.setdefault(key, (schedule, costs))
     if not found:
         return [], None
-    fitting = [pair for pair in found.values() if pair[1].fits] or list(found.values())[-1:]
-    best = max(min(cost.seconds for _, cost in fitting), 1e-9)
+    pairs = list(found.values())
+    fitting = [(s, costs) for s, costs in pairs if costs.fits(s.warps, s.stages)] or pairs[-1:]
+    seconds = {s: costs.seconds() for s, costs in fitting}
+    best = max(min(seconds.values()), 1e-9)
     # The lists are in the order that experience suggests; the model overrules only by a margin.
-    grades = {s: int(math.log(max(cost.seconds / best, 1), MARGIN)) for s, cost in fitting}
+    grades = {s: int(math.log(max(own / best, 1), MARGIN)) for s, own in seconds.items()}
     chosen = [s for s in sorted(grades, key=grades.__getitem__) if grades[s] < 2][:MOST_CANDIDATES]
     return chosen, fitting[-1][0]
 
@@ -317,22 +238,23 @@ def _with_splits(
     kernel = lowered(option.shape)
     if kernel is None:
         return []
-    cost = estimate(kernel, option, sizes, device)
+    costs = _costs(kernel, option, sizes, device)
+    count, seconds = costs.count(), costs.seconds()
     has_dots = bool(find(kernel.exprs(), "dot"))
     wanted = device.processors * (2 if has_dots else 4)
-    if cost.blocks >= wanted or cost.seconds < 4 * device.launch_seconds:
+    if count >= wanted or seconds < 4 * device.launch_seconds:
         return [option]
     streams = any(load.axes > set(kernel.grid) for load in find(kernel.exprs(), "load"))
     ranked = []
     for splits in SPLITS:
         split = option.reshaped(splits=splits)
-        if cost.blocks * splits <= 8 * wanted and (kernel := lowered(split.shape)) is not None:
-            ranked.append((estimate(kernel, split, sizes, device).seconds, splits, split))
-    faster = [entry for entry in sorted(ranked) if entry[0] < cost.seconds]
+        if count * splits <= 8 * wanted and (kernel := lowered(split.shape)) is not None:
+            ranked.append((_costs(kernel, split, sizes, device).seconds(), splits, split))
+    faster = [entry for entry in sorted(ranked) if entry[0] < seconds]
     # One block for each processor cannot hide the memory's latency; offer a fuller choice too.
-    thin = not has_dots and cost.blocks * option.warps < THIN * device.processors
+    thin = not has_dots and count * option.warps < THIN * device.processors
     offered = sorted(ranked) if thin and streams else faster
-    fuller = [split for _, splits, split in offered if cost.blocks * splits >= 0.9 * wanted]
+    fuller = [split for _, splits, split in offered if count * splits >= 0.9 * wanted]
     return list(dict.fromkeys([*fuller[:1], faster[0][2] if faster else option]))
 
 
@@ -346,6 +268,14 @@ def _product_options(kernel: Kernel, device: Device) -> Iterator[Schedule]:
     for rows, other, depth, warps, stages in _PRODUCT_TILES if inner_loop else _FOLD_TILES:
         cols = 256 if "fold" in knobs and other > 32 else other
         yield Schedule(rows, cols, other, depth * deeper, warps, stages, descriptors)
+
+
+def _small_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[Schedule]:
+    small = (Schedule(m, n, n, k, w, stages, early=True) for m, n, k, w, stages in _SMALL_TILES)
+    distinct = {(*gpu_blocks(kernel, s, sizes).values(), s.warps, s.stages): s for s in small}
+    for schedule in distinct.values():
+        if _costs(kernel, schedule, sizes, device).fits(schedule.warps, schedule.stages):
+            yield schedule
 
 
 def _two_way_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[Schedule]:
@@ -372,59 +302,42 @@ def _reread_options(kernel: Kernel, tiling: GpuTiling, device: Device) -> Iterat
         yield Schedule(1, fold=fold, warps=warps, shape=shape, registers=min(2048 // warps, 128))
 
 
-def _vector_options(kernel: Kernel, tiling: GpuTiling) -> Iterator[Schedule]:
-    sizes = tiling.sizes
+def _vector_options(kernel: Kernel, sizes: Sizes) -> Iterator[Schedule]:
     by_knob = {tile.knob: axis for axis, tile in kernel.tiles.items()}
     if not find(kernel.exprs(), "across") and "fold" not in by_knob:
-        shapes = (
-            ((64, 64, 8), (32, 32, 4))
-            if "cols" in by_knob
-            else ((1024, 1, 4), (4096, 1, 8), (256, 1, 4))
-        )
+        shapes = _TURNED_TILES if "cols" in by_knob else _FLAT_TILES
         yield from (Schedule(rows, cols, warps=warps) for rows, cols, warps in shapes)
         return
     rows = by_knob.get("rows")
     loads = [load for load in find(kernel.exprs(), "load") if load.value not in kernel.written()]
-    largest = max(loads, key=lambda load: sizes.count(load.axes), default=None)
+    largest = sizes.largest(loads)
     wholes = [axis for axis, tile in kernel.tiles.items() if tile.place == "whole"]
     held = max((power_of_two(sizes(axis)) for axis in wholes), default=1)
-    across = rows is not None and largest is not None and tiling.runs_along(largest, rows)
+    across = largest is not None and rows in sizes.contiguous_axes(largest)
     if across and not sizes.exact:
         yield from _held_columns(kernel, sizes)
     elif rows and "fold" not in by_knob and 256 <= held <= 2048 and not sizes.exact:
         targets = (s.target for s in walk(kernel.body) if isinstance(s, Store))
-        if any(len(kernel.dims(t.axes)) == 2 and tiling.runs_along(t, rows) for t in targets):
+        if any(len(kernel.dims(t.axes)) == 2 and rows in sizes.contiguous_axes(t) for t in targets):
             # The rows are written transposed, so it takes eight to fill a sector.
-            yield from (Schedule(n, warps=_warps(n * held, 32)) for n in (16, 8))
+            yield from (Schedule(n, warps=warps_for(n * held, 32)) for n in (16, 8))
     if rows is not None and (largest is None or across or len(kernel.dims(largest.axes)) < 2):
-        # Rows lie side by side in memory, or share what they read: take many at a time.
-        for count, fold, warps in (
-            (128, 32, 4),
-            (64, 64, 4),
-            (32, 128, 4),
-            (128, 8, 4),
-            (64, 16, 2),
-            (256, 32, 8),
-        ):
+        for count, fold, warps in _TALL_TILES:
             yield Schedule(count, fold=fold, warps=warps, shape=Shape(whole=64))
     if across and sizes.count(kernel.grid) >= MANY_ROWS:
         return  # one row to a block would use a few bytes of each sector that it fetches
     if "fold" not in by_knob and held <= 2**14:
         for least, each in ((2048, 16), (1024, 8), (4096, 32)):
             size = max(least, held)
-            yield Schedule(size // held, 64, warps=_warps(size, each))
+            yield Schedule(size // held, 64, warps=warps_for(size, each))
         if held <= 1024:
             return
     beside = held if "fold" in by_knob and rows is None else 1
+    folds = [power_of_two(sizes(a)) for a, tile in kernel.tiles.items() if tile.knob == "fold"]
     for size, each in ((4096, 16), (8192, 16), (2048, 16), (16384, 32)):
         fold = max(size // beside, 1) if "cols" not in by_knob else size // 64
-        longest = max(
-            (power_of_two(sizes(a)) for a, t in kernel.tiles.items() if t.knob == "fold"),
-            default=fold,
-        )
-        yield Schedule(
-            max(fold // longest, 1), 64, fold, warps=_warps(size, each), shape=Shape(whole=1024)
-        )
+        count = max(fold // max(folds, default=fold), 1)
+        yield Schedule(count, 64, fold, warps=warps_for(size, each), shape=Shape(whole=1024))
 
 
 def _held_columns(kernel: Kernel, sizes: Sizes) -> Iterator[Schedule]:
@@ -435,8 +348,9 @@ def _held_columns(kernel: Kernel, sizes: Sizes) -> Iterator[Schedule]:
         length = power_of_two(lengths[0])
         for count in (max(4096 // length, 16), max(8192 // length, 32)):
             if count * length <= 32 * 32 * MOST_PER_THREAD:
-                yield Schedule(count, warps=_warps(count * length, 32), shape=Shape(whole=length))
+                warps = warps_for(count * length, 32)
+                yield Schedule(count, warps=warps, shape=Shape(whole=length))
 
 
-def _warps(elements: int, each: int) -> int:
+def warps_for(elements: int, each: int) -> int:
     return min(max(elements // (32 * each), 1), 32)

@@ -10,6 +10,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor
 from warpsmith.compiler.ir.shapes import unflatten
+from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.operands import Pages
 from warpsmith.compiler.schedule.runs import Runs
@@ -29,9 +30,7 @@ class Summaries:
     magnitudes: dict[Tensor, Expr] = field(default_factory=dict)
 
     def _store(self, axes: Sequence[Expr], values: Mapping[str, Expr]) -> list[Expr]:
-        shape = tuple(axis.extent for axis in axes)
-        tensors = (Tensor(self.scratch(name), shape, value.dtype) for name, value in values.items())
-        targets = [build.load(tensor, axes) for tensor in tensors]
+        targets = [temporary(self.scratch(name), axes, v.dtype) for name, v in values.items()]
         self.kernels.append(Fused(tuple(axes), tuple(targets), tuple(values.values())))
         return targets
 

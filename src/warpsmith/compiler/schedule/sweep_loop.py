@@ -3,16 +3,18 @@
 Each block's totals have one writer, and are merged in a fixed order, so results repeat bit for bit.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.fold import variable
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
+from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.ir.shapes import unflatten
-from warpsmith.compiler.schedule.fuse import Fused, nests
-from warpsmith.compiler.schedule.loops import TILE_NUMBER, Resolve
+from warpsmith.compiler.schedule.axes import temporary
+from warpsmith.compiler.schedule.fuse import Fused, nests, outermost_reductions
+from warpsmith.compiler.schedule.loops import TILE_NUMBER, Resolve, ceiling
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -32,11 +34,6 @@ class Sweep(Fused):
     stages: tuple[Fused, ...] = ()  # the same work as separate kernels
 
 
-def totals_of(stage: Fused) -> list[Expr]:
-    """The outermost reductions."""
-    return [e for e in postorder(stage.values, lambda e: e.op != "reduce") if e.op == "reduce"]
-
-
 class SweepTiling(GpuTiling):
     """In `fused`, a target along the first axis holds each block's total of its value."""
 
@@ -49,11 +46,12 @@ class SweepTiling(GpuTiling):
         stages = sweep.parts()[1:]
         partials, self.roundings = {}, {}
         terms: list[Expr] = []
-        for total in dict.fromkeys(r for stage in stages for r in totals_of(stage)):
+        for total in dict.fromkeys(
+            r for stage in stages for r in outermost_reductions(stage.values)
+        ):
             axes = [piece, *(axis for axis in sweep.axes if axis in total.axes)]
-            name = scratch(f"totals{len(terms)}")
-            tensor = Tensor(name, tuple(axis.extent for axis in axes), total.dtype)
-            partials[total], self.roundings[tensor] = build.load(tensor, axes), total.value[1]
+            partials[total] = temporary(scratch(f"totals{len(terms)}"), axes, total.dtype)
+            self.roundings[partials[total].value] = total.value[1]
             terms.append(build.substitute(total.args[1], {total.args[0]: row}))
         merged = {r: build.reduce("sum", piece, load) for r, load in partials.items()}
         self.merge = _side_by_side(stages, merged, sizes)
@@ -78,7 +76,7 @@ class SweepTiling(GpuTiling):
         return places | {axis: self._held(axis) for axis in columns}
 
     def _elements(self, axes: frozenset[Expr]) -> int:
-        return self.sizes.count(build.const(power_of_two(self.sizes(axis))) for axis in axes)
+        return math.prod(power_of_two(self.sizes(axis)) for axis in axes)
 
     def _held(self, axis: Expr) -> Tile:
         if self.sizes(axis) > (TILE if self.has_product else WIDEST):
@@ -142,7 +140,7 @@ def sweep_rows(tiling: SweepTiling, scope: Scope, resolve: Resolve) -> None:
 
 def _share(row: Expr, piece: Expr) -> tuple[Expr, Expr]:
     """A block's range of tiles. No two ranges differ by more than one."""
-    tiles = build.apply("truncdiv", build.add(length(row), build.sub(block(row), 1)), block(row))
+    tiles = ceiling(length(row), block(row))
     each = build.apply("truncdiv", tiles, length(piece))
     spare = build.sub(tiles, build.mul(each, length(piece)))
     start, stop = (

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from warpsmith.compiler.ir.nodes import find
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.space import Candidates, Schedule, gpu_blocks
+from warpsmith.compiler.schedule.space import Candidates, Schedule, gpu_blocks, warps_for
 from warpsmith.compiler.schedule.tiles import Kernel
 from warpsmith.compiler.schedule.tiling import Shape, power_of_two
 from warpsmith.measure.devices import Device
@@ -58,12 +58,15 @@ def _vector_options(kernel: Kernel, sizes: Sizes, device: Device) -> Iterator[tu
     for elements, each, stages, threads in _VECTOR_TILES:
         width = widths.get("whole") or min(widths.get("cols", 1), 32 * 4 * each)
         rows = max(elements // width, 1) if width > 1 else elements // 8
-        warps = min(max(rows * width // (32 * each), 1), 32)
+        warps = warps_for(rows * width, each)
         residents = max(threads // (32 * warps), 1)
-        # All blocks must be resident at once, or the last ones would run by themselves.
-        registers = min(REGISTERS // (32 * warps * residents), 255)
-        shape = Shape(stages=stages)
+        shape, registers = Shape(stages=stages), _registers(warps, residents)
         yield Schedule(rows, width, warps=warps, shape=shape, registers=registers), residents
+
+
+def _registers(warps: int, residents: int) -> int:
+    """All blocks must be resident at once, or the last ones would run by themselves."""
+    return min(REGISTERS // (32 * warps * residents), 255)
 
 
 def _product_options(
@@ -79,5 +82,5 @@ def _product_options(
         yield Schedule(128, depth=64, warps=8, stages=4), 1
         return
     for rows, warps, stages, residents in _PRODUCT_TILES:
-        shape, registers = Shape(stages=stages), min(REGISTERS // (32 * warps * residents), 255)
+        shape, registers = Shape(stages=stages), _registers(warps, residents)
         yield Schedule(rows, warps=warps, shape=shape, registers=registers), residents

@@ -11,24 +11,31 @@ reads it. `sweep_loop.py` makes the kernel.
 import contextlib
 import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find, postorder
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition
 from warpsmith.compiler.ir.shapes import unflatten
 from warpsmith.compiler.schedule.convolutions import convolutions_in
-from warpsmith.compiler.schedule.fuse import Fused, inline, nests, unroll
+from warpsmith.compiler.schedule.fuse import (
+    Fused,
+    inline,
+    nests,
+    outermost_reductions,
+    read_back,
+    unroll,
+)
 from warpsmith.compiler.schedule.lower import lower
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
-from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling, totals_of
+from warpsmith.compiler.schedule.sweep_loop import Sweep, SweepTiling
 from warpsmith.compiler.schedule.tiling import Shape
 from warpsmith.compiler.schedule.traits import TILE
 from warpsmith.compiler.schedule.window_nest import has_windows
@@ -83,11 +90,6 @@ def _is_plain(stage: Fused, sizes: Sizes) -> bool:
     return not (stage.columns or wide or has_windows(stage, sizes) or has_scan(stage.values))
 
 
-def _read(stages: Iterable[Fused]) -> set[Tensor]:
-    values = [value for stage in stages for part in stage.parts() for value in part.values]
-    return {load.value for load in find(values, "load")}
-
-
 def _is_sum(expr: Expr) -> bool:
     return expr.op == "reduce" and expr.value[0] == "sum"
 
@@ -103,7 +105,7 @@ def _peeled(total: Expr) -> tuple[list[Expr], Expr]:
 
 def _row_count(stage: Fused) -> Expr | None:
     """How many rows the stage sums over, if all its reductions are sums over as many."""
-    totals = totals_of(stage)
+    totals = outermost_reductions(stage.values)
     if not all(_is_sum(total) and total.dtype == torch.float32 for total in totals):
         return None
     counts = {build.product(axis.extent for axis in _peeled(total)[0]) for total in totals}
@@ -114,15 +116,13 @@ def _definition(target: Expr, value: Expr, row: Expr | None = None) -> Definitio
     """A store as what a later load gives. Indices that pick the row are taken to be the same."""
     if not all(at.op == "axis" or at is build.ZERO or at.axes == {row} for at in target.args):
         raise Unsupported("a tensor is stored in another shape than it is read")
-    if target.value.dtype in HALVES:
-        value = build.rounded(value, target.value.dtype)
-    elif target.value.dtype != value.dtype:
+    if (kept := read_back(target, value)) is None:
         raise Unsupported("a tensor is stored in a type that nothing rounds to")
     axes = tuple(
         at if at.op == "axis" and at is not row else build.axis(f"unused{n}", build.ONE)
         for n, at in enumerate(target.args)
     )
-    return Definition(target.value, axes, value)
+    return Definition(target.value, axes, kept)
 
 
 def _with_partial_sums(
@@ -148,7 +148,7 @@ def _with_partial_sums(
             if not any(at.reads for at in load.args):
                 table[spelt] = build.reduce("sum", axis, definitions[load.value].at(load.args))
         whole = dataclasses.replace(stage, values=tuple(build.replace(stage.values, table)))
-        if table and _read([whole]).isdisjoint(definitions):
+        if table and whole.read().isdisjoint(definitions):
             stage = whole
             absorbed.insert(0, other)
     return stage, tuple(absorbed)
@@ -198,7 +198,7 @@ class _Joining:
         work, stages = _with_partial_sums(stage, self.stages, self.outputs)
         if _row_count(work) is self.row.extent:
             work = self._renamed(work, {})
-            totals = {total: self._over_rows(total) for total in totals_of(work)}
+            totals = {total: self._over_rows(total) for total in outermost_reductions(work.values)}
             values = tuple(build.replace(work.values, totals))
             yield _Member(dataclasses.replace(work, values=values), stages, by_row=False)
         if rows := self._row_axes(stage):
@@ -207,7 +207,7 @@ class _Joining:
 
     def _row_axes(self, stage: Fused) -> list[Expr]:
         """The axes that make up its rows: all, or all but the one that is contiguous in memory."""
-        steps = index.linear(self.sizes.address(stage.targets[0]))
+        steps = self.sizes.steps(stage.targets[0])
         for rows in ([a for a in stage.axes if steps.get(a) is not build.ONE], list(stage.axes)):
             if build.product(axis.extent for axis in rows) is self.row.extent:
                 return rows
@@ -236,7 +236,8 @@ class _Joining:
         """What is computed for each row."""
         if self.row in work.targets[0].axes:
             return [*work.targets, *work.values]
-        return [build.substitute(r.args[1], {r.args[0]: self.row}) for r in totals_of(work)]
+        totals = outermost_reductions(work.values)
+        return [build.substitute(r.args[1], {r.args[0]: self.row}) for r in totals]
 
     def _place(self, load: Expr) -> Place:
         own = (at if at.axes == {self.row} and not at.reads else None for at in load.args)
@@ -249,7 +250,7 @@ class _Joining:
     def _joined(self, members: Sequence[_Member]) -> list[Fused]:
         order = self._order({stage for member in members for stage in member.stages})
         members = sorted(members, key=lambda member: self.stages.index(member.stages[-1]))
-        wanted = {*self.outputs, *_read(order.after)}
+        wanted = set(self.outputs).union(*(stage.read() for stage in order.after))
         complete = {t for member in members for t in member.work.written()}
         written = {t for stage in order.members for t in stage.written()}
         if wanted & written - complete:
@@ -280,10 +281,8 @@ class _Joining:
         """What depends on a member runs after the sweep, so no other member may need it."""
         order = _Order([], [], [])
         for stage in self.stages:
-            late, own = (
-                any(not _read([stage]).isdisjoint(other.written()) for other in others)
-                for others in (order.after, order.members)
-            )
+            late = any(other.feeds(stage) for other in order.after)
+            own = any(other.feeds(stage) for other in order.members)
             if stage in inside and late:
                 raise Unsupported("another stage must run in between")
             if stage in inside:
@@ -309,11 +308,11 @@ class _Joining:
         }
         terms = build.rewrite(inline(terms, known, self.sizes), self._picked)
         if not member.by_row:
-            pairs = zip(totals_of(work), terms, strict=True)
+            pairs = zip(outermost_reductions(work.values), terms, strict=True)
             table = {r: build.reduce("sum", self.row, term, r.value[1]) for r, term in pairs}
             terms = build.replace(work.values, table)
         work = dataclasses.replace(work, values=tuple(terms))
-        if not _read([work]).isdisjoint(written):
+        if not work.read().isdisjoint(written):
             raise Unsupported("a total needs another")
         return work
 

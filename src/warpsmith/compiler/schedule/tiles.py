@@ -138,7 +138,7 @@ class Kernel:
             self.features.append(feature)
 
     def exprs(self) -> list[Expr]:
-        return [expr for statement in walk(self.body) for expr in exprs_of(statement)]
+        return exprs_in(self.body)
 
     def written(self) -> list[Tensor]:
         return list(dict.fromkeys(s.target.value for s in walk(self.body) if isinstance(s, Store)))
@@ -182,6 +182,10 @@ def exprs_of(statement: Statement) -> list[Expr]:
             return [value, target]
         case Loop():
             return [end for span in statement.spans or () for end in span]
+
+
+def exprs_in(body: Sequence[Statement]) -> list[Expr]:
+    return [expr for statement in walk(body) for expr in exprs_of(statement)]
 
 
 def assigned(body: Sequence[Statement]) -> set[Expr]:

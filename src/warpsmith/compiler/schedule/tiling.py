@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.schedule.fuse import Fused, flatten, nests
 from warpsmith.compiler.schedule.planes import elements_of_plane, rows_of_plane
@@ -32,9 +32,7 @@ class Shape:
     turn: bool = False  # operands are transposed ahead (`turning.py`)
     pieces: bool = False  # float32 operands are cut into float16 pieces ahead (`pieces.py`)
     stream: bool = False  # but the larger one only as it is read (`streamed.py`)
-    flip: bool = (
-        False  # a convolution's channels are its tile's rows, and its positions the columns
-    )
+    flip: bool = False  # a convolution's channels are its tile's rows, its positions the columns
     direct: bool = False  # it gathers from its input as that lies, with no packed copy
     # For a long row that is read more than once:
     run: int = 0  # each lane folds this many neighbours by itself; lanes meet only at the end
@@ -148,7 +146,7 @@ class GpuTiling(Tiling):
     def _merge(self, axes: Sequence[Expr], name: str) -> Expr:
         if len(axes) == 1:
             return axes[0]
-        steps = index.linear(self.sizes.address(self.fused.targets[0]))
+        steps = self.sizes.steps(self.fused.targets[0])
         ordered = sorted(axes, key=lambda axis: -self.sizes(steps.get(axis, build.ZERO)))
         self.fused, flat = flatten(self.fused, ordered, name)
         return flat
@@ -220,14 +218,8 @@ class GpuTiling(Tiling):
 
     def unit_axis(self, load: Expr) -> Expr | None:
         """The axis along which a load is contiguous."""
-        parts = index.linear(self.sizes.address(load)).items()
+        parts = self.sizes.steps(load).items()
         return next((p for p, step in parts if p and p.op == "axis" and step is build.ONE), None)
-
-    def runs_along(self, load: Expr, axis: Expr) -> bool:
-        """Whether neighbours along an axis, even one merged from several, lie side by side."""
-        parts = index.linear(self.sizes.address(load)).items()
-        units = (part for part, step in parts if part and step is build.ONE)
-        return any((part.args[0] if part.op == "mod" else part) is axis for part in units)
 
     def _whole(self, axis: Expr, exactly: bool = False) -> Tile:
         """One tile over the axis. `exactly` gives up other extents for the chance of no padding."""

@@ -67,9 +67,8 @@ def traits_of(definitions: Sequence[Definition], sizes: Sizes) -> dict[Tensor, T
 def _traits(definition: Definition, table: Mapping[Tensor, Traits], sizes: Sizes) -> Traits:
     body = definition.body
     count = sizes.count(definition.tensor.shape)
-    if scanned_dim(definition) is not None:  # it is computed once, so it is as good as an input
-        return Traits(count, sources=frozenset([definition.tensor]))
-    if is_convolution(body):  # `Tails` places it; to the other rules it is as good as an input
+    # A scan is computed once and `Tails` places a convolution, so both are as good as inputs.
+    if scanned_dim(definition) is not None or is_convolution(body):
         return Traits(count, sources=frozenset([definition.tensor]))
     operands = {load.value: table[load.value] for load in definition.loads}
     view = body.op == "load" and len(definition.loads) == 1

@@ -10,8 +10,9 @@ contiguous. The copy is made inside each call, so it cannot outlive an update of
 import dataclasses
 from collections.abc import Callable
 
-from warpsmith.compiler.ir import build, index
-from warpsmith.compiler.ir.nodes import HALVES, Expr, Tensor, find
+from warpsmith.compiler.ir import build
+from warpsmith.compiler.ir.nodes import HALVES, Expr, find
+from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.fuse import Fused, nests
 from warpsmith.compiler.schedule.operands import precision
 from warpsmith.compiler.schedule.products import as_product
@@ -38,8 +39,7 @@ def turned_ahead(
         for operand, others in zip(product[:2], reversed(product.sides), strict=True):
             if _strides_over(operand, axis, sizes) and sizes.count(others) >= LEAST_REUSE:
                 axes = (*(at for at in operand.args if at.axes and at is not axis), axis)
-                shape, dtype = tuple(a.extent for a in axes), operand.value.dtype
-                loads[operand] = build.load(Tensor(scratch("turned"), shape, dtype), axes)
+                loads[operand] = temporary(scratch("turned"), axes, operand.value.dtype)
                 copies.append(Fused(axes, (loads[operand],), (operand,), fused.sources))
         table[total] = build.rebuild(total, (axis, *build.replace([total.args[1]], loads)))
     return copies, dataclasses.replace(fused, values=tuple(build.replace(fused.values, table)))
@@ -51,4 +51,4 @@ def _strides_over(operand: Expr, axis: Expr, sizes: Sizes) -> bool:
         return False
     moving = [at for at in operand.args if at.axes]
     plain = len(moving) == len(operand.axes) and all(at.op == "axis" for at in moving)
-    return plain and index.linear(sizes.address(operand)).get(axis) is not build.ONE
+    return plain and sizes.steps(operand).get(axis) is not build.ONE

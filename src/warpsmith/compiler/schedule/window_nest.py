@@ -14,8 +14,9 @@ from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
-from warpsmith.compiler.schedule.fuse import Fused
+from warpsmith.compiler.ir.nodes import Expr, find, postorder
+from warpsmith.compiler.schedule.axes import temporary
+from warpsmith.compiler.schedule.fuse import Fused, join_all, outermost_reductions
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.scans import has_scan
 from warpsmith.compiler.schedule.sizes import Sizes
@@ -77,7 +78,7 @@ def nest_of(fused: Fused, sizes: Sizes) -> Nest:
 def _nests(fused: Fused, sizes: Sizes) -> Iterator[Nest]:
     if has_scan(fused.values):
         raise Unsupported("it has a scan")
-    outermost = [e for e in postorder(fused.values, lambda e: e.op != "reduce") if e.op == "reduce"]
+    outermost = outermost_reductions(fused.values)
     long = [reduction for reduction in outermost if not is_short(reduction)]
     for reduction in long:
         total = _total(reduction, fused, sizes)
@@ -127,8 +128,7 @@ def _total(reduction: Expr, fused: Fused, sizes: Sizes) -> Nest:
     taps = [axis for axis in free if axis in slid]
     if any(axis.extent.op != "const" for axis in taps) or sizes.count(taps) > MOST_TAPS:
         taps = []  # too many for one thread, so they are kept like any other axis
-    largest = max(find([term], "load"), key=lambda e: sizes.count(e.axes), default=term)
-    if largest.op != "load":
+    if (largest := sizes.largest(find([term], "load"))) is None:
         raise Unsupported("it sums no tensor")
     kept = _in_memory_order([axis for axis in free if axis not in taps], largest, sizes)
     walked = _in_memory_order(summed, largest, sizes)
@@ -224,38 +224,32 @@ def windows_apart(fused: Fused, sizes: Sizes, scratch: Callable[[str], str]) -> 
     for window in (r for r in find(fused.values, "reduce") if r.axes <= set(axes)):
         own = tuple(axis for axis in axes if axis in window.axes)
         if is_window(window, sizes) and (window,) != fused.values:
-            tensor = Tensor(scratch("window"), tuple(axis.extent for axis in own), window.dtype)
-            kernels[window] = Fused(own, (build.load(tensor, own),), (window,), fused.sources)
+            target = temporary(scratch("window"), own, window.dtype)
+            kernels[window] = Fused(own, (target,), (window,), fused.sources)
     values = build.replace(fused.values, {r: kernel.targets[0] for r, kernel in kernels.items()})
     return [*kernels.values(), dataclasses.replace(fused, values=tuple(values))]
 
 
 def join_windows(kernels: Sequence[Fused], sizes: Sizes) -> list[Fused]:
     """Let a kernel of totals run inside another that reads the same tensor."""
-    kernels = list(kernels)
+
+    def joined(a: Fused, b: Fused) -> Fused | None:
+        return None if a.feeds(b) else _chained(a, b, sizes) or _chained(b, a, sizes)
+
     if not any(has_windows(fused, sizes) for fused in kernels):
-        return kernels
-    for early, late in itertools.combinations(range(len(kernels)), 2):
-        a, b, between = kernels[early], kernels[late], kernels[early + 1 : late]
-        joined = _chained(a, b, sizes) or _chained(b, a, sizes)
-        if joined is None or a.feeds(b):
-            continue
-        if not any(fused.feeds(b) for fused in between):
-            return join_windows([*kernels[:early], joined, *between, *kernels[late + 1 :]], sizes)
-        if not any(a.feeds(fused) for fused in between):
-            return join_windows([*kernels[:early], *between, joined, *kernels[late + 1 :]], sizes)
-    return kernels
+        return list(kernels)
+    return join_all(kernels, joined)
 
 
 def _chained(first: Fused, second: Fused, sizes: Sizes) -> Fused | None:
     joined = second
     for part in reversed(first.parts()):
         joined = dataclasses.replace(part, columns=joined)
-    try:
-        nest = nest_of(joined, sizes) if has_windows(joined, sizes) else None
-    except Unsupported:
+    if not has_windows(joined, sizes):
         return None
-    if nest is None:
+    try:
+        nest = nest_of(joined, sizes)
+    except Unsupported:
         return None
     # Wide windows are bound by arithmetic, and need the registers for themselves.
     held = sum(sizes.count(total.taps) for total in nest.totals)

@@ -156,7 +156,7 @@ class _Unroller:
         self.done: dict[tuple[object, ...], Expr] = {}
         self.terms = 0
         self.below = functools.cache(self._below)
-        self.bounds = functools.cache(self._bounds)
+        self.bounds = functools.cache(build.in_range)
         self.mask = functools.cache(self._mask)
 
     def prepared(self, value: Expr) -> Expr:
@@ -172,9 +172,6 @@ class _Unroller:
     def _below(self, position: Expr, extent: Expr) -> Expr:
         sure = self.sizes.nonnegative(build.sub(build.sub(extent, position), 1))
         return build.TRUE if sure else build.apply("lt", position, extent)
-
-    def _bounds(self, at: Expr, extent: Expr) -> Expr:
-        return build.in_range(at, extent)
 
     def at(self, expr: Expr, place: Mapping[Expr, Expr]) -> Expr:
         if expr.op == "axis":

@@ -15,12 +15,13 @@ import torch
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import WINDOW, Expr, Tensor, find, postorder
 from warpsmith.compiler.ir.program import Definition, Program
+from warpsmith.compiler.schedule.axes import cut_axis
 from warpsmith.compiler.schedule.convolutions import convolutions_in
 from warpsmith.compiler.schedule.products import as_product
 from warpsmith.compiler.schedule.sizes import Sizes, dense_strides
+from warpsmith.compiler.schedule.stages import Stage, Use
 
 if TYPE_CHECKING:
-    from warpsmith.compiler.schedule.partition import Stage, Use
     from warpsmith.compiler.schedule.traits import Traits
 
 FEW_TAPS = 8  # a window this short is computed again rather than read back
@@ -133,7 +134,7 @@ class WindowStorage:
         self.pools = {tensor for tensor, body in reductions if body.value[1] == WINDOW}
 
     def must_store(
-        self, tensor: Tensor, uses: Sequence["Use"], stages: Mapping[Tensor, "Stage"]
+        self, tensor: Tensor, uses: Sequence[Use], stages: Mapping[Tensor, Stage]
     ) -> bool | None:
         """None where no window is concerned."""
         # Pooling is unrolled, and with it would be a reduction that it reads.
@@ -164,10 +165,10 @@ class WindowStorage:
             return True
         return not suits or traits.cost > REPEATED_WORK[short]
 
-    def _totals(self, stage: "Stage") -> list[Tensor]:
+    def _totals(self, stage: Stage) -> list[Tensor]:
         return [tensor for tensor in stage.inlined if _is_total(self.bodies[tensor])]
 
-    def _suits(self, stage: "Stage") -> bool:
+    def _suits(self, stage: Stage) -> bool:
         others = {t for t in stage.inlined - self.windows if self.bodies[t].op == "reduce"}
         if not others:
             return True
@@ -175,18 +176,18 @@ class WindowStorage:
         alone = all(not use.missing for t in others for use in stage.reads.get(t, ()))
         return others <= set(self._totals(stage)) and summed >= TOTAL and alone
 
-    def _read_once(self, uses: Sequence["Use"]) -> bool:
+    def _read_once(self, uses: Sequence[Use]) -> bool:
         use = uses[0]
         slid = any(True for at in use.indices for _ in slides(at, self.sizes))
         return len({(u.root, u.indices) for u in uses}) == 1 and not (use.missing or slid)
 
-    def _taps(self, use: "Use") -> int:
+    def _taps(self, use: Use) -> int:
         """How many terms of the window around it read one element."""
         taps = {slide.tap for at in use.indices for slide in slides(at, self.sizes)}
         return math.prod(span(tap, self.sizes) for tap in taps)
 
-    def _recomputable(self, tensor: Tensor, uses: Sequence["Use"]) -> bool:
-        def cheap(use: "Use") -> bool:
+    def _recomputable(self, tensor: Tensor, uses: Sequence[Use]) -> bool:
+        def cheap(use: Use) -> bool:
             # A chain of windows would widen what each thread repeats.
             chained = sum(self.sizes(loop) <= FEW_TAPS for loop in use.scope[1:])
             slid = self._taps(use) > 1
@@ -205,10 +206,9 @@ def taken_apart(axes: list[Expr], term: Expr) -> tuple[list[Expr], Expr]:
             continue
         quotient, rest = index.divide(index.poly(axis.extent), divisor)
         if not rest:
-            outer = build.axis(f"{axis.value}a", index.from_poly(quotient))
-            inner = build.axis(f"{axis.value}b", divisor)
-            term = build.substitute(term, {axis: build.add(build.mul(outer, divisor), inner)})
-            return taken_apart([*(a for a in axes if a is not axis), outer, inner], term)
+            parts, whole = cut_axis(axis, divisor, index.from_poly(quotient))
+            others = (a for a in axes if a is not axis)
+            return taken_apart([*others, *parts], build.substitute(term, {axis: whole}))
     return axes, term
 
 
@@ -228,7 +228,7 @@ def lay_out_temporaries(program: Program, sizes: Sizes) -> None:
 
 def stride_along(axis: Expr, load: Expr, sizes: Sizes) -> int:
     """The least step in memory that the axis causes; a huge one if it causes none."""
-    parts = index.linear(sizes.address(load)).items()
+    parts = sizes.steps(load).items()
     steps = (abs(sizes(step)) for part, step in parts if part and axis in part.axes)
     return min(steps, default=2**62)
 

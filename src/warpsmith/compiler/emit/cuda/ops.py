@@ -6,8 +6,8 @@ import struct
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.emit.triton_ops import is_positive
-from warpsmith.compiler.ir import build, index
+from warpsmith.compiler.emit.triton_ops import integer_op, is_positive
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import COARSE, WINDOW, Expr
 
 FLOATS = {torch.float32: "float", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -66,10 +66,7 @@ def template(expr: Expr) -> str:
             return "over_positive({0}, {1})"
         found = (_COARSE.get(op) if expr.value == COARSE else None) or _FLOAT.get(op)
     else:
-        signless = all(index.is_index(x) and index.nonnegative(index.poly(x)) for x in expr.args)
-        found = _INTEGER.get(
-            {"floordiv": "truncdiv", "mod": "fmod"}.get(op, op) if signless else op
-        )
+        found = _INTEGER.get(integer_op(expr))
     if found is None and op not in _COMMON:
         raise Unsupported(f"the cuda emitter has no `{op}` for {expr.dtype}")
     return found or _COMMON[op]

@@ -11,7 +11,7 @@ from warpsmith.compiler.emit.hopper.design import Design
 from warpsmith.compiler.emit.hopper.sweeps import Sweep
 from warpsmith.compiler.emit.index_width import magnitude
 from warpsmith.compiler.emit.source import Source, Value
-from warpsmith.compiler.emit.triton_emitter import GROUP, TritonEmitter
+from warpsmith.compiler.emit.triton_emitter import GROUP, TritonPrinter
 from warpsmith.compiler.emit.triton_ops import type_name
 from warpsmith.compiler.ir.nodes import Expr, Tensor
 
@@ -19,7 +19,7 @@ FIRST_ITEM = "if item == gl.program_id(0):"
 _POSITIONS = re.compile(r" *([a-z]\d+(?:_start|_inside)?|piece|band|block) = .*")
 
 
-class Partition(TritonEmitter):
+class Partition(TritonPrinter):
     """Prints one function of a kernel. All of them add their parameters to one `source`."""
 
     def __init__(self, design: Design, source: Source, names: dict[Tensor, str]) -> None:

@@ -123,10 +123,6 @@ class UnfinishedProduct:
     _reads: Sequence[Access] = ()
 
 
-def warpgroup_mma_init(value: Tensor) -> UnfinishedProduct:
-    return UnfinishedProduct(to_tensor(value))
-
-
 def _factor(operand: Tensor | Shared) -> np.ndarray:
     data = (operand.values() if isinstance(operand, Shared) else operand).data
     if operand.dtype is dtypes.float32:

@@ -99,12 +99,6 @@ def full(shape: Sequence[int], value: Any, dtype: DType, layout: object = None) 
     return Tensor(np.broadcast_to(dtype.convert(data), _block(shape)), dtype)
 
 
-def broadcast(a: Any, b: Any) -> tuple[Tensor, Tensor]:
-    a, b = to_tensor(a), to_tensor(b)
-    shape = np.broadcast_shapes(a.shape, b.shape)
-    return a.broadcast_to(shape), b.broadcast_to(shape)
-
-
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     x, y, dtype = unify(x, y)
     return Tensor(np.where(to_tensor(condition).data, x, y), dtype)
@@ -189,28 +183,22 @@ LIBDEVICE = {
 NAMES: dict[str, Any] = {
     **dtypes.DTYPES,
     **{name: LIBDEVICE[name] for name in _MATH.split()},
-    **{n: _method(n) for n in ("cast", "reshape", "permute", "expand_dims", "broadcast_to")},
-    **{f.__name__: f for f in (load, store, arange, full, broadcast, where, fma, reduce)},
+    **{n: _method(n) for n in ("cast", "reshape", "permute", "broadcast_to")},
+    **{f.__name__: f for f in (load, store, arange, full, where, fma, reduce)},
     "tensor": Tensor, "dtype": DType, "pointer_type": PointerType, "PropagateNan": PropagateNan,
     "sqrt_rn": LIBDEVICE["sqrt"], "div_rn": through_torch(torch.div),
     "maximum": _extreme(np.maximum, np.fmax), "minimum": _extreme(np.minimum, np.fmin),
     "sum": _reduction(np.add), "max": _reduction(np.fmax), "min": _reduction(np.fmin),
     "split": lambda a: (a._moved(a.data[..., 0]), a._moved(a.data[..., 1])),
-    "atomic_add": _atomic(np.add), "atomic_xchg": _atomic(lambda old, new: new),
-    "atomic_max": _atomic(np.maximum), "atomic_min": _atomic(np.minimum),
-    "atomic_or": _atomic(np.bitwise_or), "atomic_and": _atomic(np.bitwise_and),
-    "range": loop, "static_range": range, "static_assert": _assert, "device_assert": _assert,
-    "assume": _assert, "thread_barrier": lambda: None, "barrier": lambda: None,
+    "atomic_add": _atomic(np.add), "atomic_or": _atomic(np.bitwise_or),
+    "range": loop, "static_range": range, "static_assert": _assert,
+    "thread_barrier": lambda: None, "barrier": lambda: None,
     "abs": lambda x: to_tensor(x)._moved(np.abs(to_tensor(x).data)),
     "trans": lambda input, *dims: input.permute(*dims),
     "cdiv": lambda x, div: (x + div - 1) // div,
     "zeros": lambda shape, dtype, layout=None: full(shape, 0, dtype),
-    "zeros_like": lambda input, dtype=None: full(input.shape, 0, dtype or input.dtype),
-    "full_like": lambda input, value, dtype=None: full(input.shape, value, dtype or input.dtype),
     "convert_layout": lambda value, layout, assert_trivial=False: value,
-    "set_auto_layout": lambda value, layout: value,
-    "multiple_of": lambda input, values: input, "max_contiguous": lambda input, values: input,
     "program_id": lambda axis: to_tensor(0 if axis else current().program.index),
     "num_programs": lambda axis: to_tensor(1 if axis else current().program.count),
-    "num_warps": lambda: current().warps, "to_tensor": to_tensor,
+    "num_warps": lambda: current().warps,
 }  # fmt: skip

@@ -150,7 +150,7 @@ _LAYOUTS = (
     "Auto Blocked Coalesced DistributedLinear DotOperand NVMMADistributed Slice SwizzledShared"
 )
 _HOPPER = _module(
-    hopper.warpgroup_mma, hopper.warpgroup_mma_init, hopper.warpgroup_mma_wait,
+    hopper.warpgroup_mma, hopper.warpgroup_mma_wait,
     shared.fence_async_shared,
     mbarrier=_module(
         barriers.init, barriers.invalidate, barriers.expect, barriers.arrive, barriers.wait,
@@ -171,7 +171,7 @@ _LANGUAGE = _module(
     nvidia=_module(hopper=_HOPPER), extra=_module(libdevice=_module(**language.LIBDEVICE)),
     **{f"{name}Layout": _layout for name in _LAYOUTS.split()}, **language.NAMES,
 )  # fmt: skip
-_COMMON = {"jit": _decorator, "constexpr_function": _decorator, "language": _LANGUAGE}
+_COMMON = {"jit": _decorator, "language": _LANGUAGE}
 _HOST = _module(hopper=_module(TensorDescriptor=hopper.Descriptor))
 _TRITON = _module(experimental=_module(gluon=_module(nvidia=_HOST, **_COMMON)), **_COMMON)
 

@@ -154,9 +154,6 @@ class Shared:
 
     reinterpret = _reinterpret  # its name in later versions of Triton
 
-    def _keep_alive(self) -> None:
-        """Allocations never share memory here."""
-
     def load(self, layout: object) -> Tensor:
         self.begin(LOAD).end = current().stamp()
         return self.values()

@@ -72,9 +72,6 @@ class Tensor:
     def permute(self, *dims: Any) -> "Tensor":
         return self._moved(self.data.transpose(*dims))
 
-    def expand_dims(self, axis: int) -> "Tensor":
-        return self._moved(np.expand_dims(self.data, axis))
-
     def broadcast_to(self, *shape: Any) -> "Tensor":
         return self._moved(np.broadcast_to(self.data, np.ravel(shape).astype(int).tolist()))
 
