@@ -234,6 +234,15 @@ def test_an_honest_solution_passes(name, device):
     assert (found.runtime is None) == on_cpu == any("no GPU timing" in n for n in found.notes)
 
 
+@pytest.mark.parametrize(("off", "reason"), [(4e-6, "correct"), (1e-2, "wrong_buffers")])
+def test_a_running_mean_of_zero_is_judged_beside_its_namesake(off, reason):
+    norms = "self.a, self.b = (nn.BatchNorm1d(width, affine=False) for _ in 'ab')"
+    nudge = f"self.b.running_mean += {off} * self.a.running_mean"
+    forward = f"y = self.b(self.a(x))\n{nudge}\nreturn y"
+    found = verdict(problem("return self.b(self.a(x))", norms), solution(forward, norms))
+    assert found.reason == reason, found.detail
+
+
 def test_kernelbench_rejects_weights_built_in_another_order():
     assert verdict(*HONEST["another order"], protocol="compatible").reason == "wrong_values"
 

@@ -72,8 +72,12 @@ def test_who_waits_for_whom(gpu, held, wanted, waits):
     assert entered.wait(30) and told[0] and not told[-1]
 
 
-@pytest.mark.parametrize(("parked", "passed_on"), [(1, True), (0, False)])
-def test_the_turn_is_passed_on_while_dynamo_compiles(gpu, parked, passed_on):
+@pytest.mark.parametrize(
+    ("parked", "free", "passed_on"), [(6, 10, True), (0, 90, False), (4, 90, True), (4, 60, False)]
+)
+def test_the_turn_is_passed_on_while_dynamo_compiles(gpu, monkeypatch, parked, free, passed_on):
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: 5)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, 100))
     seen = []
 
     def backend(graph, inputs):

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from warpsmith import InputError
-from warpsmith.runtime import capture, graphs
+from warpsmith.runtime import capture, graph_call, graphs
 from warpsmith.runtime.graphs import Graphed, Graphs
 
 
@@ -61,6 +61,15 @@ def test_a_weight_may_change_and_move(graphed):
             w.mul_(1.5)
             assert_close(fast(x, w)[0], x @ w)
     assert owner.plain == 1 and owner.replays[0].resting == []  # in the end it is copied in
+
+
+@pytest.mark.parametrize("lie_at", [graph_call._lie_at, graph_call._lie_at_slowly])
+def test_both_kinds_of_pytorch_build_see_which_arguments_moved(lie_at):
+    x, w = torch.zeros(4), torch.zeros(4)
+    places = [x.data_ptr(), None, w.data_ptr()]
+    assert lie_at([x.view(2, 2), 3, w], places, [0, 2]) and lie_at([w, 3, x], places, [])
+    for moved in (w.clone(), w[1:], x):
+        assert lie_at([x, 3, moved], places, [0]) and not lie_at([x, 3, moved], places, [0, 2])
 
 
 def test_each_shape_number_and_mode_has_its_own_graph(graphed):

@@ -72,3 +72,9 @@ def test_it_reads_one_batch_ahead(ahead):
 def test_bad_arguments(batches, device, words):
     with pytest.raises(warpsmith.InputError, match=words):
         warpsmith.prefetch(batches, device)
+
+
+def test_zero_is_the_first_gpu_and_not_the_default_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(warpsmith.InputError, match="no cuda:0"):
+        warpsmith.prefetch([], 0)

@@ -13,6 +13,7 @@ from warpsmith.distributed.calls import Call
 from warpsmith.distributed.peers import Peers
 from warpsmith.distributed.team import TIMEOUT, Team, seconds
 from warpsmith.distributed.watch import usual_device
+from warpsmith.measure import devices
 
 BUFFER_BYTES = 32 * 2**20
 _LEAST_BUFFER = 2**16
@@ -263,11 +264,8 @@ def _check_buffer(nbytes: int) -> None:
         raise InputError(f"buffer_bytes is from {_LEAST_BUFFER} to {2**30}, not {nbytes!r:.40}")
 
 
-def _device(given: Any) -> torch.device:
-    try:
-        device = torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
-    except (RuntimeError, TypeError):
-        raise InputError(f"{given!r:.40} is not a device") from None
+def _device(given: Device) -> torch.device:
+    device = devices.parse(given)
     if device.type == "cpu":
         return torch.device("cpu")
     if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():

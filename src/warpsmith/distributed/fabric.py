@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from warpsmith.base.driver import bindings, checked
+from warpsmith.base.errors import first_line
 from warpsmith.distributed import cards as sysfs
 from warpsmith.distributed.cards import Card
 
@@ -107,8 +108,7 @@ def _asked(whom: str, notes: list[str], question: Callable[[], Value]) -> Value 
     try:
         return question()
     except Exception as error:  # each library, and each way of lacking one, has its own
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        notes.append(f"{whom} did not answer: {cause:.200}")
+        notes.append(f"{whom} did not answer: {first_line(error):.200}")
         return None
 
 

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 
 from warpsmith.base import nvrtc
-from warpsmith.base.errors import Unsupported
+from warpsmith.base.errors import Unsupported, first_line
 from warpsmith.distributed import routes
 from warpsmith.distributed.fabric import Fabric
 from warpsmith.distributed.routes import Place
@@ -78,5 +78,5 @@ def _why_no_kernels(ranks: int) -> str | None:
     try:
         nvrtc.architecture(), nvrtc.version()
     except (Unsupported, RuntimeError) as why:
-        return str(why).partition("\n")[0]
+        return first_line(why)
     return None

@@ -103,7 +103,7 @@ class Ledger:
             self._changed.wait(0.001)
             # The thread gives its verdict well before this, unless the store has stopped answering.
             if time.monotonic() - start > 2 * self.team.timeout + 1:
-                self._fail(self.team.lost_store("a collective", "it does not answer"))
+                self._fail(self.team.lost_store("a collective"))
         self._raise()
 
     def _run(self) -> None:

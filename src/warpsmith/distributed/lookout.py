@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from warpsmith.base.errors import InputError, WarpsmithError
+from warpsmith.base.errors import InputError, WarpsmithError, first_line
 from warpsmith.distributed import watch
 from warpsmith.distributed.copies import Copies, is_capturing
 from warpsmith.distributed.team import RankError, Team
@@ -164,7 +164,9 @@ class Lookout:
             return bool(team.ask(self.what, lambda _: team.store.check(["alarm"])))
         return False
 
-    def _call_the_roll(self, team: Team, event: str, error: object = None) -> WarpsmithError:
+    def _call_the_roll(
+        self, team: Team, event: str, error: Exception | None = None
+    ) -> WarpsmithError:
         with self._asking:
             if self.failure:
                 return self.failure
@@ -177,7 +179,7 @@ class Lookout:
             except RankError as absence:
                 self.failure = RankError(f"{event}, and then {absence}", absence.ranks)
             else:
-                cause = str(error or "all of them wait").partition("\n")[0]
+                cause = first_line(error) if error else "all of them wait"
                 self.failure = RankError(f"{event}, though every rank is alive: {cause:.200}")
             return self.failure
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.base.errors import InputError, Unsupported, WarpsmithError
+from warpsmith.base.errors import InputError, Unsupported, WarpsmithError, first_line
 from warpsmith.distributed.calls import Call
 from warpsmith.distributed.gpu import Gpu
 from warpsmith.distributed.peers import CONTROL_BYTES, MOST_CHANNELS, Peers
@@ -74,7 +74,7 @@ class _Mapping:
         try:
             outcome = None, step()
         except (WarpsmithError, RuntimeError) as error:
-            outcome = str(error).partition("\n")[0] or type(error).__name__, None
+            outcome = first_line(error), None
         failures, results = zip(*self.team.share(what, outcome), strict=True)
         if first := next(filter(None, failures), None):
             ranks = [rank for rank, failure in zip(self.team.ranks, failures) if failure == first]

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from warpsmith.base.errors import InputError, WarpsmithError
+from warpsmith.base.errors import InputError, WarpsmithError, first_line
 
 TIMEOUT = 60.0  # seconds, for every wait that is given none
 STORE_GRACE = 5.0  # seconds more, for the store itself to answer
@@ -130,8 +130,8 @@ class Team:
         self.failure = RankError(f"{words}: dead, stuck, or in another call", ranks)
         return self.failure
 
-    def lost_store(self, what: str, error: object) -> RankError:
-        cause = str(error).partition("\n")[0]
+    def lost_store(self, what: str, error: Exception | None = None) -> RankError:
+        cause = first_line(error) if error else "it does not answer"
         words = f"the ranks' store was lost during {what}: rank 0 or its node has died"
         self.failure = RankError(f"{words} ({cause:.200})", [0])
         return self.failure
@@ -175,7 +175,7 @@ class Team:
                 return answer.result(min(self.timeout, threading.TIMEOUT_MAX))
             return answer.result(STORE_GRACE)
         except TimeoutError:
-            raise self.lost_store(what, "it does not answer") from None
+            raise self.lost_store(what) from None
         except dist.DistError as error:
             raise self.lost_store(what, error) from None
         finally:

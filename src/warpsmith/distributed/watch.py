@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from warpsmith.base.driver import bindings
-from warpsmith.base.errors import InputError, Unsupported, WarpsmithError
+from warpsmith.base.errors import InputError, Unsupported, WarpsmithError, first_line
 from warpsmith.distributed.ledger import Ledger
 from warpsmith.distributed.team import RankError, Team
 
@@ -162,6 +162,6 @@ class Watch:
             pass
         finally:
             team.timeout /= 2
-        cause = str(error).partition("\n")[0]
+        cause = first_line(error)
         team.failure = RankError(f"{what} failed, though every rank is alive: {cause:.200}")
         return team.failure

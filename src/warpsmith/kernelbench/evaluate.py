@@ -2,12 +2,12 @@
 
 import dataclasses
 import math
-import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
+from warpsmith.base import affinity
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import judge
 from warpsmith.kernelbench.problems import Problem
@@ -116,7 +116,7 @@ def beside_others(problem: Problem, solution: str, rules: Rules) -> Verdict | No
 
 def usual_jobs(gpu: bool = False) -> int:
     """A judgement on a GPU mostly waits, but holds two CUDA contexts of about half a GiB each."""
-    cores = len(os.sched_getaffinity(0))
+    cores = len(affinity.allowed())
     return max(1, min(12, 3 * cores // 4) if gpu else min(8, cores // 2))
 
 

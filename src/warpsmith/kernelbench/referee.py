@@ -33,7 +33,7 @@ from warpsmith.report.record import from_data, to_data
 
 TASKS = ("judge", "build", "profile")
 NO_GPU = "judged on a CPU, with Triton in its interpreter: there is no GPU timing"
-_PARKED = 2**30  # the most bytes of GPU memory that are held while others have their turns
+_PARKED = 2**30  # bytes that may stay on the GPU during others' turns, however full it is
 
 
 def main(job: dict[str, Any], scratch: Path, channel: Channel) -> None:

@@ -9,6 +9,8 @@ import torch
 from warpsmith.base import cache, settings
 from warpsmith.measure import memory, turns
 
+_ROOM = 0.7  # of the GPU's memory, which the next in turn can count on
+
 
 def _context(device: torch.device) -> None:
     torch.ones(1, device=device)
@@ -55,11 +57,12 @@ class Gpu:
     def turn(self, parked: float = 0) -> Iterator[None]:
         """The turn to run kernels and to fill the memory.
 
-        While Dynamo compiles it is passed on, if fewer bytes than `parked` are in use.
+        With `parked`, it is passed on while Dynamo compiles, if fewer bytes than that are in use
+        or most of the memory is free all the same.
         """
 
         def switch(wanted: bool) -> None:
-            if wanted or (not self._timing and torch.cuda.memory_allocated() < parked):
+            if wanted or (parked and not self._timing and self._leaves_room(parked)):
                 self._hold(wanted)
 
         self._hold(True)
@@ -90,6 +93,12 @@ class Gpu:
                 self._hold(taken := False)
 
         return turns.sharing(switch, self._device, self.starting)
+
+    def _leaves_room(self, parked: float) -> bool:
+        if torch.cuda.memory_allocated() < parked:
+            return True
+        free, total = torch.cuda.mem_get_info(self._device)
+        return free >= _ROOM * total
 
     def _hold(self, wanted: bool) -> None:
         if not wanted:

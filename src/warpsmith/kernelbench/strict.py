@@ -20,7 +20,7 @@ from warpsmith.kernelbench.verdict import Failed, Reason, Rules, Stats
 from warpsmith.kernelbench.wire import Tensors
 from warpsmith.measure import compare, devices
 from warpsmith.measure.compare import Pool
-from warpsmith.measure.gradients import noise_floors
+from warpsmith.measure.gradients import noise_floors, state_floors
 
 Ask = Callable[..., tuple[dict[str, Any], Tensors]]
 # Room for another order of summing and for fast exponentials, and a tenth of TF32's error.
@@ -120,6 +120,8 @@ class Trial:
             raise Failed(
                 "wrong_shape", f"it returns {', '.join(names) or 'no tensor'}, not {expected}"
             )
+        state = {name: value for name, value in eager.items() if name in buffers}
+        floors = state_floors(truth or state, state, self.slack)
         for name, expected_value in eager.items():
             if name not in got:
                 if guards.fingerprint(expected_value) != before[name]:
@@ -133,7 +135,7 @@ class Trial:
             slack = self.slack * (1 if oracle.wide else _WITHOUT_TRUTH)
             pool = pools.setdefault(name, Pool(name, slack))
             true = (truth or eager).get(name, expected_value)
-            pool.add(true, expected_value, got[name], least=self._least(name))
+            pool.add(true, expected_value, got[name], least=floors.get(name, self._least(name)))
         last, self._last = self._last, {name: guards.fingerprint(got[name]) for name in names}
         return last == self._last
 

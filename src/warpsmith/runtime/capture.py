@@ -10,7 +10,7 @@ import torch
 
 from warpsmith.base import footprint
 from warpsmith.base.driver import bindings
-from warpsmith.base.errors import Unsupported
+from warpsmith.base.errors import Unsupported, first_line
 from warpsmith.measure.timing import no_collection
 
 _MEMORY_SHARE = 0.25
@@ -82,9 +82,8 @@ def capture(
         except Unsupported:
             raise
         except Exception as error:
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
             raise Unsupported(
-                f"it cannot be captured ({cause}); "
+                f"it cannot be captured ({first_line(error)}); "
                 "often it reads a value on the host, or has a shape that depends on values"
             ) from None
         torch.cuda.current_stream().wait_stream(stream)

@@ -9,17 +9,14 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError
-from warpsmith.measure import trees
+from warpsmith.measure import devices, trees
 
 
 def prefetch(batches: Iterable[Any], device: torch.device | str | None) -> Iterator[Any]:
     """Arguments are checked now, and not at the first batch."""
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise InputError(f"batches must be iterable, such as a DataLoader, not {batches!r:.60}")
-    try:
-        device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError):
-        raise InputError(f"{device!r:.60} is not a device: write 'cuda' or 'cuda:1'") from None
+    device = devices.parse(device)
     if device.type != "cuda":
         return (trees.replaced(batch, lambda tensor: tensor.to(device)) for batch in batches)
     if (device.index or 0) >= torch.cuda.device_count():

@@ -9,6 +9,9 @@ import torch
 
 from warpsmith.measure import trees
 
+# PyTorch's operators that take memory and launch nothing.
+ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+
 
 class Part(NamedTuple):
     """Bytes of a storage. For each (period, width), they lie within `width` of a period's start."""

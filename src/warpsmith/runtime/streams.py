@@ -8,12 +8,13 @@ import torch
 
 from warpsmith.base.driver import bindings, checked
 from warpsmith.base.errors import Unsupported
+from warpsmith.measure.timing import stall
 from warpsmith.runtime.lanes import MOST_LANES, Schedule
 from warpsmith.runtime.steps import Step
 from warpsmith.runtime.tracing import Launch, Tracer
 
 _OTHER_STEPS = "its launches differ from one call to the next"
-_PAUSE_CYCLES = 400_000  # in which the host can issue a step
+_PAUSE_SECONDS = 2e-4  # in which the host can issue a step
 _EVENT_SECONDS = 2e-6  # what a pair of events adds to a step
 _LEAST_SECONDS = 1e-6
 
@@ -39,7 +40,7 @@ class Stopwatch:
     def timing(self) -> Iterator[None]:
         start, end = pair = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
         self._events.append(pair)
-        torch.cuda._sleep(_PAUSE_CYCLES)
+        stall(_PAUSE_SECONDS)
         start.record()
         yield
         end.record()

@@ -19,11 +19,10 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.measure import trees
 from warpsmith.runtime import capture, unwinding
-from warpsmith.runtime.steps import Part, Step
+from warpsmith.runtime.steps import ALLOCATING, Part, Step
 
 _KNOWN = ("aten", "prims", "prim", "inductor", "warpsmith")  # their schemas tell all
 _RESIZING = ("resize_", "resize_as_", "set_", "resize_storage_bytes_")
-_ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _one_at_a_time = threading.Lock()
 
@@ -66,7 +65,7 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         run = functools.partial(op, *args, **kwargs or {})
-        if self._inside or (op.namespace == "aten" and op._opname in _ALLOCATING):
+        if self._inside or (op.namespace == "aten" and op._opname in ALLOCATING):
             return run()
         return self._step(_of_operator(op, args, kwargs or {}), run)
 

@@ -19,8 +19,7 @@ import torch
 
 from warpsmith.compiler.frontend import aten_elementwise, aten_reductions
 from warpsmith.compiler.frontend.rules import RULES, Rule
-from warpsmith.compiler.frontend.tracing import DTYPES
-from warpsmith.compiler.ir.nodes import FP8
+from warpsmith.compiler.ir.nodes import DTYPES, FP8
 from warpsmith.measure import trees
 from warpsmith.runtime.resident.layout import MOST_DIMS, MOST_ELEMENTS
 from warpsmith.runtime.resident.ring import address_of

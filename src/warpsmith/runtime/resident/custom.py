@@ -17,7 +17,6 @@ from warpsmith.runtime.resident.worker import Worker, unseen
 
 MOST_INPUTS = 8
 MOST_ELEMENTS = 1 << 22  # one block does it all, and PyTorch cannot take over
-_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 # What could hold a loop, or reach beyond the expression.
 _NOT_AN_EXPRESSION = re.compile(r"""[;{}#\\"']|<%|%>|%:|//|/\*""")
 
@@ -38,7 +37,7 @@ class Operator:
             re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) for name in names
         ):
             raise InputError(f"inputs are 1 to {MOST_INPUTS} distinct names, and got {inputs!r}")
-        if dtype not in _DTYPES:
+        if dtype not in trees.FLOATS:
             raise InputError(f"an operator's dtype is a float of 16 to 64 bits, and got {dtype}")
         self._worker, self._submitted, self._names, self._dtype = worker, submitted, names, dtype
         self._place = worker.put(self._body(expression))

@@ -15,8 +15,7 @@ from warpsmith.runtime.resident.ring import address_of, packed, storage_of
 from warpsmith.runtime.resident.watch import watch
 from warpsmith.runtime.resident.work import Work
 from warpsmith.runtime.resident.worker import Worker, unseen
-
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+from warpsmith.runtime.steps import ALLOCATING
 
 
 class _Recorder(TorchDispatchMode):
@@ -38,7 +37,7 @@ class _Recorder(TorchDispatchMode):
         op, kwargs = calls.operation(func), kwargs or {}
         if op.name == "lift_fresh":  # a replay would not restore what a task wrote into it
             raise InputError("torch.tensor() cannot be recorded: make the tensor beforehand")
-        if op.kind == Kind.VIEW or op.name in _ALLOCATIONS:
+        if op.kind == Kind.VIEW or op.name in ALLOCATING:
             return func(*args, **kwargs)
         if op.kind == Kind.OTHER:
             with self:

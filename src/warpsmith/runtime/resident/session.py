@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from warpsmith.base.errors import InputError, Unsupported, WarpsmithError
+from warpsmith.measure import devices
 from warpsmith.runtime.resident import layout, native
 from warpsmith.runtime.resident.custom import Operator
 from warpsmith.runtime.resident.machines import Gpu, Host
@@ -42,10 +43,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _worker_for(given: torch.device | str | None) -> Worker:
-    try:
-        device = torch.device(given or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except (RuntimeError, TypeError) as error:
-        raise InputError(f"{given!r} is not a device: {error}") from None
+    device = devices.parse(given)
     if device.type == "cpu":
         key = Host.device, 0
     elif device.type == "cuda" and torch.cuda.is_available():
