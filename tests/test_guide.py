@@ -14,7 +14,7 @@ import pytest
 import torch
 from built_traces import ALL_REDUCE, Run, report_of
 
-from warpsmith.analysis import findings
+from warpsmith.analysis import causes, findings
 from warpsmith.analysis.diagnose import diagnose_files
 from warpsmith.report.profile import ProfileReport
 from warpsmith.report.record import from_data
@@ -22,7 +22,7 @@ from warpsmith.report.record import from_data
 ROOT = Path(__file__).parents[1]
 GUIDE, EXAMPLES = ROOT / "docs" / "guide", ROOT / "examples"
 RECORDED = ROOT / "tests" / "analysis" / "recorded" / "cuda"
-NAMES = [cause.replace(" ", "_") for cause in findings._WORDS]
+NAMES = [cause.name.replace(" ", "_") for cause in causes.in_turn() if cause.words]
 # For the causes that no planted program has.
 BUILT = {
     "kernels": lambda run: run.launch(100, "of_its_own_kind"),

@@ -1,11 +1,15 @@
 """What comes first, for built traces and for figures measured beside them."""
 
+import json
+
 import pytest
 from built_traces import ADD, ALL_REDUCE, PRODUCT, Run, report_of, write
 
 from warpsmith.analysis import findings
+from warpsmith.analysis.causes import table
 from warpsmith.analysis.diagnose import diagnose, diagnose_files
 from warpsmith.analysis.trace import files
+from warpsmith.report import html, record
 from warpsmith.report.profile import Ceilings, CoresRecord, OperationRecord, ProfileReport
 
 STEPS = {
@@ -34,6 +38,62 @@ def test_the_largest_cause_comes_first(tmp_path, cause):
     assert found[0].cause == cause
     assert [it.stake_us for it in found] == sorted((it.stake_us for it in found), reverse=True)
     assert all(it.feature in it.remedy for it in found if it.feature)
+
+
+@pytest.fixture
+def toy():
+    """A cause with idle and busy time of its own, added as the product's are."""
+
+    def saving(trace):
+        return trace.named(lambda name: "checkpoint" in name)
+
+    def charge(ledger):
+        ledger.charge_during(saving(ledger.trace), ledger.late)
+
+    @table.finding(table.Cause("saving", idle=charge, busy=saving, late=("saving", "Take turns.")))
+    def words(case):
+        return table.Words(f"Saving takes {case.part}.", table.listed(case.stake.culprits), "Stop.")
+
+    yield
+    table.CAUSES.pop("saving", None)
+
+
+def saving_run():
+    run = Run()
+    for _ in range(10):
+        run.launch(5, PRODUCT)
+        run.wait()
+        run.spend(2000, "checkpoint")
+        run.launch(300, "pack_checkpoint")
+        run.wait()
+    return run
+
+
+def test_a_finding_is_added_in_one_place(tmp_path, toy):
+    report = report_of(tmp_path, saving_run())
+    data, page, (rank,) = json.loads(report.to_json()), html.of_profile(report), report.ranks
+    first = data["findings"][0]
+    assert (first["cause"], first["stake_us"]) == ("saving", pytest.approx(23000))
+    assert sum(it.time_us for it in rank.stalls + rank.loads) == pytest.approx(rank.span_us)
+    for shown in (str(report), page):
+        assert "Saving takes 99% of the time (23.0 ms)." in shown
+        assert "checkpoint (10 times, 20.0 ms in all)" in shown
+    assert 'data-tip="idle: saving' in page and 'data-tip="busy: saving' in page
+    assert "saving" in {bar.category for lane in rank.timeline.lanes for bar in lane.bars}
+
+
+def test_a_new_cause_explains_a_late_rank(tmp_path, toy):
+    first = report_of(tmp_path, *job([[10, 3010]] * 10, doing="checkpoint")).findings[0]
+    assert (first.cause, first.remedy) == ("late rank", "Take turns.")
+    assert "most in saving: checkpoint" in first.evidence
+
+
+def test_a_stored_report_opens_where_its_cause_is_unknown(tmp_path, toy):
+    data = json.loads(report_of(tmp_path, saving_run()).to_json())
+    del table.CAUSES["saving"]
+    report = record.from_data(ProfileReport, data)
+    assert "Saving takes" in str(report) and "Saving takes" in html.of_profile(report)
+    assert findings.rank(report)[0].cause == "synchronisation"
 
 
 def test_one_step_after_a_slow_batch(tmp_path):
@@ -110,12 +170,12 @@ def test_a_lack_of_cores_matters_only_if_the_device_waits(tmp_path, measured, wo
     assert "cores" not in [it.cause for it in findings.rank(fed)]
 
 
-def job(delays, numbered=True):
+def job(delays, numbered=True, doing="load_batch"):
     """`delays[step][rank]` is time spent loading. A collective ends 100 us after the last joins."""
     runs = [Run() for _ in delays[0]]
     for step, own in enumerate(delays):
         for run, delay in zip(runs, own):
-            run.spend(delay, "load_batch")
+            run.spend(delay, doing)
             run.launch(500, ADD)
         joined = max(run.free for run in runs) + 1
         for run in runs:

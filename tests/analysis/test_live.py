@@ -291,7 +291,7 @@ def test_cuda_events_stand_in_for_tracing():
         ({"model": nn.ReLU}, "instance or a function"),
         ({"inputs": torch.ones(2)}, "tuple of arguments"),
         ({"steps": 0}, "steps must be"),
-        ({"save": "/no/such/folder/trace.json"}, "folder is missing"),
+        ({"save": "/no/such/folder/trace.json"}, "there is no folder"),
         ({"save": "net.py"}, "has to end in .json or .json.gz"),
         ({"model": nn.Linear(3, 3)}, "Linear fails: RuntimeError"),
         ({"model": torch.argmax, "training": True}, "no result of argmax has a gradient"),

@@ -1,16 +1,22 @@
 """Counted work, against sizes worked out by hand, real results and PyTorch's own counter."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from warpsmith.analysis import operands, work
+from warpsmith.analysis.advice import pytorch
+from warpsmith.analysis.diagnose import diagnose_files
 from warpsmith.measure.wide_forms import WIDE_FORMS
 
 r = torch.randn
+CPU = torch.profiler.ProfilerActivity.CPU
 
 
 def count_dispatched(op, args, kwargs, result):
@@ -103,6 +109,10 @@ WHOLE = [
     (torch.addmm, r(5), r(3, 4), r(4, 5)),
     (lambda x, w, b: F.conv2d(x, w, b, 2, (1, 2), 2, 2), r(2, 4, 9, 11), r(6, 2, 3, 2), r(6)),
     (lambda x, w: F.conv_transpose1d(x, w, None, 3, 1, 2, 2), r(2, 4, 9), r(4, 3, 5)),
+    (lambda x: F.max_pool2d(x, (3, 2), 2, 1, (2, 1), True, True), r(2, 3, 10, 5)),
+    (lambda x: F.avg_pool3d(x, 2, (3, 2, 1), 1, ceil_mode=True), r(3, 5, 5, 6)),
+    (lambda x: F.adaptive_max_pool2d(x, (3, 4), True), r(2, 3, 7, 6)),
+    (lambda x: F.adaptive_avg_pool2d(x, (9, 4)), r(3, 7, 6)),
 ]
 
 
@@ -139,6 +149,103 @@ def test_depthwise_backward_is_twice_its_forward():
     args = r(2, 64, 32, requires_grad=True), r(64, 1, 5, requires_grad=True)
     flops, _ = counted(step, lambda x, w: F.conv1d(x, w, padding=2, groups=64), *args)
     assert flops == 3 * 2 * (2 * 64 * 32) * 5
+
+
+def traced_flops(folder, word, function, *args):
+    """Forward and backward, in the operations with this word, from a trace's recorded shapes."""
+    with torch.profiler.profile(activities=[CPU], record_shapes=True) as profiler:
+        function(*args)
+    profiler.export_chrome_trace(str(folder / "trace.json"))
+    rows = [it for it in diagnose_files([folder]).operations if word in it.name]
+    return [sum(it.flops for it in rows if ("backward" in it.name) == back) for back in (0, 1)]
+
+
+# Each beside a mean over the same windows, none of which has padding.
+POOLS = {
+    "max_pool1d": ("avg_pool1d", (2, 11), (3, 2)),
+    "max_pool2d": ("avg_pool2d", (1, 2, 7, 6), ((3, 2), (2, 1))),
+    "max_pool3d": ("avg_pool3d", (2, 5, 4, 4), ([2],)),
+    "adaptive_max_pool2d": ("adaptive_avg_pool2d", (1, 2, 7, 6), ((3, 4),)),
+    "adaptive_max_pool3d": ("adaptive_avg_pool3d", (1, 1, 2, 6, 5), ((3, 4, 2),)),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[pytest.mark.slow] * ("3d" in it)) for it in POOLS]
+)
+def test_pooling_takes_an_operation_for_each_entry_of_its_jacobian(tmp_path, name):
+    twin, shape, sizes = POOLS[name]
+    x = r(shape, requires_grad=True)
+    largest, mean = (lambda x, it=it: getattr(F, it)(x, *sizes) for it in (name, twin))
+    chosen, taps = (
+        int(torch.autograd.functional.jacobian(it, x).count_nonzero()) for it in (largest, mean)
+    )
+    assert traced_flops(tmp_path, "pool", step, mean, x) == [taps, taps]
+    assert traced_flops(tmp_path, "pool", step, largest, x) == [taps, chosen]
+
+
+def test_padded_pooling_has_the_taps_of_the_convolution_over_its_windows():
+    x = r(2, 3, 9, 11)
+    with FlopCounterMode(display=False) as theirs:
+        F.conv2d(x, r(3, 1, 3, 2), None, 2, 1, 2, 3)
+    assert 2 * counted(F.max_pool2d, x, (3, 2), 2, 1, 2)[0] == theirs.get_total_flops()
+
+
+def test_fractional_pooling_has_whole_windows():
+    x, samples = r(1, 2, 9, 9), torch.rand(1, 2, 2)
+    pool = functools.partial(F.fractional_max_pool2d, x, (2, 3), (4, 5), _random_samples=samples)
+    assert counted(pool) == (2 * 4 * 5 * 6, x.nbytes + samples.nbytes + 2 * 4 * 5 * (4 + 8))
+
+
+def recurrent_step(layer, x, trains=True):
+    """From a first state that wants its gradient, since the libraries always make that."""
+    states = layer.num_layers * (1 + layer.bidirectional), x.shape[not layer.batch_first]
+    widths = layer.proj_size or layer.hidden_size, layer.hidden_size
+    h, c = (x.new_zeros(*states, width).requires_grad_() for width in widths)
+    result = layer(x.requires_grad_(), (h, c) if layer.mode == "LSTM" else h)[0]
+    if trains:
+        result.backward(torch.ones_like(result))
+
+
+def unrolled_flops(layer, x):
+    """By PyTorch's counter. In float64 a CPU runs the products one by one."""
+    totals = []
+    for trains in (False, True):
+        with FlopCounterMode(display=False) as theirs:
+            recurrent_step(layer.double(), x.detach().double(), trains)
+        totals.append(theirs.get_total_flops())
+    return [totals[0], totals[1] - totals[0]]
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(5, 6, 2, bidirectional=True, batch_first=True),
+    "projected": lambda: nn.LSTM(5, 6, 3, proj_size=4, bidirectional=True),
+    "gru": lambda: nn.GRU(5, 6, 2, bias=False),
+    "tanh": lambda: nn.RNN(5, 6, bidirectional=True),
+    "frozen": lambda: nn.GRU(5, 6).requires_grad_(False),
+}
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_cpus_lstm_has_the_products_of_its_steps(tmp_path):
+    layer, x = RECURRENT["lstm"](), r(3, 4, 5)
+    assert traced_flops(tmp_path, "rnn", recurrent_step, layer, x) == unrolled_flops(layer, x)
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+def test_cudnns_layers_have_the_products_of_their_steps(name):
+    layer, x = RECURRENT[name](), r(3, 4, 5, requires_grad=True)
+    steps = pytorch.workload(layer, (x,), True, "none", fusion="estimate").plain.steps
+    found = [it.operations for it in steps if it.name.startswith("_cudnn_rnn")]
+    assert found == unrolled_flops(layer, x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_gpus_trace_gives_the_products_of_a_recurrent_layer(tmp_path, name):
+    layer, x = RECURRENT[name]().cuda(), r(3, 4, 5)
+    found = traced_flops(tmp_path, "cudnn_rnn", recurrent_step, layer, x.cuda())
+    assert found == unrolled_flops(layer.cpu(), x)
 
 
 def test_causal_attention_counts_the_visible_pairs():

@@ -173,7 +173,7 @@ def test_where_xgboost_means_something_else_only_its_own_plan_is_left(part, monk
 
 def test_a_hopeless_plan_and_a_spent_budget_are_reported(monkeypatch):
     monkeypatch.setattr(checks, "_ROWS", 16)
-    monkeypatch.setattr(search, "_TIMING_SECONDS", 1e-4)
+    monkeypatch.setattr("warpsmith.frameworks.plan_times._SECONDS", 1e-4)
     booster, plans = train(X, SCORE), ["xgboost", "vectorised"]
     report = warpsmith.optimize(booster, X, budget=1e-9, plans=plans).report
     assert report.plan("vectorised").reason == "the budget of 1e-09 s was spent"

@@ -37,7 +37,7 @@ def optimized(model, x, plan):
     """With few probes and little timing."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checks, "_ROWS", 128)
-        patch.setattr("warpsmith.frameworks.xgboost.search._TIMING_SECONDS", 1e-4)
+        patch.setattr("warpsmith.frameworks.plan_times._SECONDS", 1e-4)
         return warpsmith.optimize(model, x, plans=[plan] if isinstance(plan, str) else plan)
 
 

@@ -1,11 +1,16 @@
 """What an event's name says about it. Every pattern that diagnosis rests on is here."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 
+from warpsmith.analysis.spans import Nest, outermost
 from warpsmith.analysis.trace.events import Kind, Trace
-from warpsmith.report.profile import Cause
+from warpsmith.report.profile import Bound
+
+SHORT_KERNEL_US = 5.0  # about what it costs to start and end one
+SHORT_OPERATOR_US = 20.0  # on a CPU, where the dispatcher and the profiler take most of that
 
 LAUNCH = re.compile(r"^(cu|cuda|hip)\w*Launch(?!Host)").match
 GRAPH_LAUNCH = re.compile(r"^(cu|cuda|hip)GraphLaunch").match
@@ -39,7 +44,7 @@ _FRAME = re.compile(r"(.*)\(\d+\): (.*)", re.DOTALL).fullmatch
 _LIBRARY_FILE = re.compile(r"(^|/)(torch|warpsmith|nn/modules)/|^<|contextlib").search
 
 # The first that matches: the names of some helpers of products have "gemm" or "conv" in them too.
-_KERNELS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
+_KERNELS: tuple[tuple[Bound, re.Pattern[str]], ...] = (
     ("memory", re.compile(r"elementwise|triton_(poi|red|per)_|gemv|splitKreduce|nchw\w*Kernel")),
     (
         "compute",
@@ -58,7 +63,7 @@ _KERNELS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
 )
 
 
-_OPERATORS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
+_OPERATORS: tuple[tuple[Bound, re.Pattern[str]], ...] = (
     (
         "compute",
         re.compile(r"mm$|::(matmul|linear|einsum)$|conv(\dd|olution|_transpose)|attention"),
@@ -73,10 +78,10 @@ _OPERATORS: tuple[tuple[Cause, re.Pattern[str]], ...] = (
 )
 
 
-def usual_bound(name: str) -> Cause:
+def usual_bound(name: str) -> Bound:
     """What bounds most kernels, or operators on a CPU, of this kind."""
     kinds = _OPERATORS if ATEN(name) else _KERNELS
-    return next((cause for cause, pattern in kinds if pattern.search(name)), "kernels")
+    return next((bound for bound, pattern in kinds if pattern.search(name)), "unknown")
 
 
 def is_data(name: str) -> bool:
@@ -93,10 +98,32 @@ def is_users_frame(name: str) -> bool:
 
 def kernel_launches(trace: Trace) -> np.ndarray:
     """A mask of the calls that launched kernels: known by name, or by the kernels they own."""
-    mask = trace.of(Kind.CALL) & trace.named(LAUNCH)
     owners = trace.launches(np.flatnonzero(trace.of(Kind.KERNEL, Kind.COLLECTIVE)))
-    mask[owners[owners >= 0]] = True
-    return mask
+    return trace.of(Kind.CALL) & trace.named(LAUNCH) | trace.mask(owners)
+
+
+def host_collectives(trace: Trace) -> np.ndarray:
+    return trace.of(Kind.ANNOTATION, Kind.OPERATOR) & trace.named(HOST_COLLECTIVE)
+
+
+def crossing_copies(trace: Trace) -> np.ndarray:
+    """A mask of the copies between host and device."""
+    return trace.of(Kind.COPY) & (trace.named(UPLOAD) | trace.named(DOWNLOAD))
+
+
+def pageable_copies(trace: Trace, test: Callable[[str], object]) -> np.ndarray:
+    """A mask of the calls that made such copies with pageable memory, which holds the host up."""
+    copies = trace.of(Kind.COPY) & trace.named(lambda name: test(name) and "Pinned" not in name)
+    return trace.mask(trace.launches(np.flatnonzero(copies)))
+
+
+def working_operators(trace: Trace) -> np.ndarray:
+    """A mask of the outermost operators, but for those that load data or communicate."""
+    mask = trace.of(Kind.OPERATOR) & ~trace.named(is_data) & ~host_collectives(trace)
+    work = mask & trace.named(WORK)
+    mask = outermost(trace, work if work.any() else mask)
+    rows = np.flatnonzero(mask)
+    return trace.mask(rows[Nest(trace, loading(trace, mask)).enclosing(rows) < 0])
 
 
 def loading(trace: Trace, work: np.ndarray) -> np.ndarray:

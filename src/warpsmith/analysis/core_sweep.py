@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from warpsmith.analysis import cores, findings, live
+from warpsmith.base import affinity
 from warpsmith.base.errors import InputError
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.programs import loader
@@ -67,7 +68,7 @@ def _in_new_process(program: str, request: Request, count: int) -> SweepPoint:
         job, answer = Path(folder, "job"), Path(folder, "answer")
         job.write_bytes(pickle.dumps((program, request, count)))
         command = [sys.executable, "-P", "-m", __name__, str(job), str(answer)]
-        before = cores.allowed()
+        before = affinity.allowed()
         os.sched_setaffinity(0, cores.pick(count))  # of this thread, which the child inherits
         try:
             code = subprocess.run(command, stdin=subprocess.DEVNULL).returncode

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from warpsmith.base.affinity import allowed
 from warpsmith.base.errors import InputError
 from warpsmith.report.profile import CoresRecord
 
@@ -64,13 +65,6 @@ def watch(root: Path = _ROOT) -> Iterator[CoresRecord]:
         # The kernel sums the time over the cores on which the group had something to run.
         stopped /= max(min(record.affinity, record.busy_threads or record.affinity), 1)
         record.throttled_share = min(stopped / seconds, throttled_periods / max(periods, 1))
-
-
-def allowed() -> list[int]:
-    """The logical cores that the calling thread may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def most(root: Path = _ROOT) -> int:

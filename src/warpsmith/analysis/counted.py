@@ -3,7 +3,6 @@
 import contextlib
 import gzip
 import json
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -26,9 +25,7 @@ def require(path: Path) -> None:
     """Raise now whatever would lose the trace after a long run."""
     if not path.name.endswith((".json", ".json.gz")):  # so that a slip overwrites no program
         raise InputError(f"cannot save to {path}: its name has to end in .json or .json.gz")
-    files.require_plain(path)
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f"cannot write {path}: its folder is missing or read-only")
+    files.require_writable(path)
 
 
 def save(exported: Path, report: ProfileReport, path: Path) -> None:
@@ -95,11 +92,10 @@ def _count(report: ProfileReport, trace: Trace) -> bool:
                 f"the limit is {MOST_SHAPED:,}."
             )
         return False
-    rows = roofline.judge(roofline.tally(Tree(trace)), None)
-    if not any(row.bytes for row in rows):
+    tallied = roofline.tally(Tree(trace))
+    if not any(it.record.bytes for it in tallied):
         return False
-    report.operations = rows
-    report.notes += roofline.remarks(rows)
+    roofline.attach(report, tallied)
     report.notes.append(
         "Work was counted from the recorded shapes, over the whole trace. The device's ceilings "
         "are not in a trace, so operations have rates but no bounds."

@@ -33,7 +33,6 @@ _MOST_STEPS = 10
 _MOST_EVENTS = 100_000  # in those steps
 _STEPS_IN_A_GROUP = 3  # every rank must make the same calls, so no clock may decide
 _MARGIN_SECONDS = 0.01  # the GPU's clock is a little off, and events outside the window are lost
-_CYCLES_A_SECOND = 2e9
 
 
 def profile(
@@ -45,8 +44,8 @@ def profile(
     tracing: bool = True,
 ) -> ProfileReport:
     """Without `tracing`, a GPU is timed by CUDA events, as it is where tracing sees nothing."""
-    inputs, path = trees.as_arguments(inputs), None if save is None else Path(save).expanduser()
-    _check(program, inputs, steps, path)
+    inputs, path = trees.as_arguments(inputs), checked_options(steps, save)
+    _check(program, inputs)
     if not torch.cuda.is_available():  # which the profiler would log as an error
         settings.quieten_profiler()
     report = ProfileReport(getattr(program, "__name__", None) or type(program).__name__)
@@ -59,21 +58,30 @@ def profile(
             trace, tallied, device = _record(report, given, step, steps, exported, tracing)
         report.ceilings = ceilings.measure(device, {row.unit for row in tallied})
         report.device = report.ceilings.device
-        report.operations = roofline.judge(tallied, report.ceilings)
-        report.notes += roofline.remarks(report.operations)
+        roofline.attach(report, tallied)
         if path:
             counted.save(exported, report, path)
     trace.source = str(path or report.program)
     return diagnose(report, [trace])
 
 
-def _check(program: Any, inputs: trees.Arguments, steps: int | None, path: Path | None) -> None:
-    if isinstance(program, type) or not callable(program):
-        raise InputError(f"expected a torch.nn.Module instance or a function, got {program!r:.80}")
+def checked_options(steps: int | None, save: str | os.PathLike[str] | None) -> Path | None:
+    """Refuse them before a long run. Returns where to save."""
     if steps is not None and (type(steps) is not int or steps < 1):
         raise InputError(f"steps must be a whole number from 1 up, got {steps!r}")
-    if path:
+    if path := None if save is None else Path(save).expanduser():
         counted.require(path)
+    return path
+
+
+def usual_steps(seconds: float) -> int:
+    """How many to record, of steps that take so long."""
+    return max(int(min(_SECONDS / max(seconds, 1e-9), _MOST_STEPS)), 1)
+
+
+def _check(program: Any, inputs: trees.Arguments) -> None:
+    if isinstance(program, type) or not callable(program):
+        raise InputError(f"expected a torch.nn.Module instance or a function, got {program!r:.80}")
     if torch.autograd._profiler_enabled():
         raise InputError("PyTorch's profiler is running already: call this outside its block")
     for tensor in _tensors(program, inputs):
@@ -121,7 +129,7 @@ def _record(
         steps = _STEPS_IN_A_GROUP
     elif steps is None:
         events = sum(map(len, seen.notes.values()))
-        steps = max(min(int(_SECONDS / seconds), _MOST_EVENTS // (events + 1), _MOST_STEPS), 1)
+        steps = min(usual_steps(seconds), max(_MOST_EVENTS // (events + 1), 1))
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         report.steps, report.step_us = steps, 1e6 * _seconds(step, steps)
         trace = _traced(report, step, file, device.type == "cuda" and tracing)
@@ -139,20 +147,15 @@ def _record(
         return trace, roofline.tally(tree, steps, insight), device
 
 
-def _wait() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        torch.cuda.synchronize()
-
-
 def _seconds(step: Step, steps: int) -> float:
-    """Unlike the timer, this makes a fixed number of calls, which collectives depend on."""
-    _wait()
-    with timing.no_collection():
-        start = time.perf_counter()
+    """Of one step, from a fixed number of calls, which collectives depend on."""
+
+    def run() -> None:
         for _ in range(steps):
             step()
-        _wait()
-        return max((time.perf_counter() - start) / steps, 1e-9)
+
+    current = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")  # type: ignore[no-untyped-call]
+    return max(timing.time_once(run, current)[1] / 1e3 / steps, 1e-9)
 
 
 def _traced(report: ProfileReport, step: Step, file: Path, kernels: bool) -> Trace:
@@ -187,8 +190,7 @@ def _by_events(step: Step, tree: Tree, seconds: float) -> Callable[[int], float]
     profiler.profiler_kind = torch.autograd.ProfilerState.KINETO_GPU_FALLBACK
     profiler.kineto_activities = {ProfilerActivity.CPU}
     with profiler:
-        pause = min(2 * seconds + 50e-6 * len(tree.names), 1.0)
-        torch.cuda._sleep(int(pause * _CYCLES_A_SECOND))
+        timing.stall(min(2 * seconds + 50e-6 * len(tree.names), 1.0))
         step()
     results: Any = profiler.kineto_results
     times: dict[str, list[float]] = {}

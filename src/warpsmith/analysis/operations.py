@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from warpsmith.analysis import idle, operands, work
+from warpsmith.analysis import activities, operands, work
 from warpsmith.analysis.spans import Nest
 from warpsmith.analysis.trace.events import DEVICE, Kind, Trace
 
@@ -23,7 +23,6 @@ INDUCTOR_KERNEL = "triton_"
 OVERHEAD = "views, allocations and wrappers"
 INDUCTOR_LOOPS = "Inductor's loops"
 _OWN_WORK_US = 50.0  # more than a mere wrapper spends
-_HOST_COPIES = ("HtoD", "DtoH", "HostToDevice", "DeviceToHost")
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Tree:
             if parent >= 0:
                 own[parent] -= self.durations[row]
         busy = {r for r, time in own.items() if time > max(self.durations[r] / 2, _OWN_WORK_US)}
-        found, working = [], idle.working_operators(self.trace)
+        found, working = [], activities.working_operators(self.trace)
         for row, operation in self._owners(busy):
             name, parent = self.names[row], self.parents[row]
             working[row] |= parent >= 0 and working[parent]
@@ -94,8 +93,7 @@ class Tree:
 
     def _on_device(self) -> list[Operation]:
         """Collectives and copies to or from the host have causes of their own, and are left out."""
-        trace = self.trace
-        over_bus = trace.of(Kind.COPY) & trace.named(lambda it: any(k in it for k in _HOST_COPIES))
+        trace, over_bus = self.trace, activities.crossing_copies(self.trace)
         rows = np.flatnonzero(trace.of(Kind.KERNEL, Kind.COPY, Kind.MEMSET) & ~over_bus)
         calls = trace.launches(rows)
         inner = Nest(trace, self.mask).around(

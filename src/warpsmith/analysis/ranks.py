@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warpsmith.analysis import activities
-from warpsmith.analysis.trace.events import Kind, Trace
+from warpsmith.analysis.trace.events import Trace
 from warpsmith.report.profile import RankRecord
 
 _LEAST_CONSISTENT = 0.8  # of collectives matched by order
@@ -34,7 +34,7 @@ def collectives(trace: Trace) -> dict[str, Series]:
     for row, (group, _) in trace.groups.items():
         if group is not None:
             members[f"group {group}" if group else trace.names[trace.name[row]]].append(row)
-    on_host = trace.of(Kind.ANNOTATION, Kind.OPERATOR) & trace.named(activities.HOST_COLLECTIVE)
+    on_host = activities.host_collectives(trace)
     for row in np.flatnonzero(on_host & ~trace.named(activities.HOST_MESSAGE)).tolist():
         members[trace.names[trace.name[row]]].append(row)
     return {

@@ -7,7 +7,7 @@ from typing import Any
 from warpsmith.analysis import operands, paths, work
 from warpsmith.analysis.operations import INDUCTOR_KERNEL, OVERHEAD, REGION, Operation, Tree
 from warpsmith.analysis.work import Work
-from warpsmith.report.profile import Bound, Ceilings, OperationRecord, Pass
+from warpsmith.report.profile import Bound, Ceilings, OperationRecord, Pass, ProfileReport
 from warpsmith.report.terminal import short
 
 MOST_ROWS = 5000
@@ -63,7 +63,8 @@ def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Co
         shapes = _shapes(args)
         place = ("", "") if operation.name == OVERHEAD else (note.module, note.source)
         for part, share, done in _parts(operation, path, args, note, insight):
-            dtype, unit = (done.dtype, _unit(done, note.tf32)) if done else ("", "")
+            dtype = done.dtype if done else ""
+            unit = unit_of(dtype, done.matrix, note.tf32) if done else ""
             key = (operation.name, part, *place, shapes, dtype, unit, done and done.flops is None)
             if key not in groups:
                 groups[key] = Counted(OperationRecord(*key[:6], calls=0), unit)
@@ -72,15 +73,22 @@ def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Co
         row.calls, row.time_us = max(round(row.calls / steps), 1), row.time_us / steps
         if row.bytes is not None:
             row.bytes /= steps
-            row.bytes_per_second = 1e6 * row.bytes / row.time_us if row.time_us else None
         if row.flops is not None:
             row.flops /= steps
-            row.flops_per_second = 1e6 * row.flops / row.time_us if row.time_us else None
     return sorted(groups.values(), key=lambda counted: -counted.record.time_us)
+
+
+def attach(report: ProfileReport, tallied: Sequence[Counted]) -> None:
+    """Give the report its operations, judged by its ceilings, and the notes on them."""
+    report.operations = judge(tallied, report.ceilings)
+    report.notes += _remarks(report.operations)
 
 
 def judge(tallied: Sequence[Counted], ceilings: Ceilings | None) -> list[OperationRecord]:
     """Without ceilings the bounds stay unknown. The shortest rows past the limit are merged."""
+    for row in (it.record for it in tallied if it.record.time_us):
+        row.bytes_per_second = None if row.bytes is None else 1e6 * row.bytes / row.time_us
+        row.flops_per_second = None if row.flops is None else 1e6 * row.flops / row.time_us
     rows = [_judged(it.record, it.unit, ceilings) if ceilings else it.record for it in tallied]
     rest: dict[tuple[Bound, Pass], OperationRecord] = {}
     for row in rows[MOST_ROWS:]:
@@ -91,7 +99,7 @@ def judge(tallied: Sequence[Counted], ceilings: Ceilings | None) -> list[Operati
     return [*rows[:MOST_ROWS], *rest.values()]
 
 
-def remarks(rows: Sequence[OperationRecord]) -> list[str]:
+def _remarks(rows: Sequence[OperationRecord]) -> list[str]:
     """Where the counts are missing or rough."""
     total, notes = sum(row.time_us for row in rows), []
     if (missing := [row for row in rows if row.flops is None]) and total:
@@ -148,10 +156,11 @@ def _judged(row: OperationRecord, unit: str, ceilings: Ceilings) -> OperationRec
     return replace(row, dtype=dtype, bound=bound, bound_us=floor, distance=row.time_us / floor)
 
 
-def _unit(done: Work, tf32: bool) -> str:
-    if not done.matrix:
-        return "float64" if done.dtype in ("float64", "complex128") else "float32"
-    return "tf32" if tf32 and done.dtype == "float32" else done.dtype
+def unit_of(dtype: str, matrix: bool, tf32: bool) -> str:
+    """The ceiling that such arithmetic is held against."""
+    if not matrix:
+        return "float64" if dtype in ("float64", "complex128") else "float32"
+    return "tf32" if tf32 and dtype == "float32" else dtype
 
 
 def _merged(recorded: list[Any], seen: Sequence[Any]) -> list[Any]:

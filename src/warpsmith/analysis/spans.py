@@ -62,6 +62,7 @@ class Nest:
 
     def __init__(self, trace: Trace, mask: np.ndarray) -> None:
         rows = np.flatnonzero(mask)
+        self._trace = trace
         self.rows = rows[np.argsort(trace.lane[rows], kind="stable")]
         # Threads are laid end to end on one axis, so that one search serves them all.
         self._width = float(trace.end.max()) + 1
@@ -81,6 +82,20 @@ class Nest:
         begun = np.searchsorted(self._start, start + offset, side="right")
         found = _last_reaching(self._end, begun, end + offset)
         return np.where(found >= 0, self.rows[found], -1)
+
+    def enclosing(self, rows: np.ndarray) -> np.ndarray:
+        """The same for some of the trace's events."""
+        return self.around(self._trace.lane[rows], self._trace.start[rows], self._trace.end[rows])
+
+
+def outermost(trace: Trace, mask: np.ndarray) -> np.ndarray:
+    """The mask without the events that another of it encloses."""
+    return trace.mask(Nest(trace, mask).outermost())
+
+
+def with_enclosing(trace: Trace, mask: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """The mask, and the innermost event of `among` around each of its own."""
+    return mask | trace.mask(Nest(trace, among).enclosing(np.flatnonzero(mask)))
 
 
 def _last_reaching(values: np.ndarray, before: np.ndarray, least: np.ndarray) -> np.ndarray:

@@ -223,7 +223,8 @@ def _read(roots: Sequence[Any], marks: list[_Mark], edges: dict[int, Edges]) -> 
             place, inputs = node or now, [_operand(it) for it in fields.inputs]
             note = Note(place.module, place.source, 0, inputs)
             note.edges = edges.get(fields.sequence_number) if is_node else None
-            note.tf32 = tf32("cuda", "conv" if "convolution" in name else "matmul") == "tf32"
+            setting = "conv" if "convolution" in name else "rnn" if "_rnn" in name else "matmul"
+            note.tf32 = tf32("cuda", setting) == "tf32"
             notes[_key(name, inputs)].append(note)
             gpus.update(it.device for it in fields.inputs if _is_on_gpu(it))
             pending += [(it, (*around, (name, note)), node) for it in reversed(event.children)]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warpsmith.analysis.idle import CAUSES, Idle
+from warpsmith.analysis.idle import Ledger
 from warpsmith.analysis.spans import Nest
 from warpsmith.analysis.trace.events import DEVICE, Kind, Trace
 from warpsmith.report.profile import Bar, Lane, Timeline
@@ -12,11 +12,15 @@ from warpsmith.report.profile import Bar, Lane, Timeline
 SLOTS = 400  # a lane has one bar at most for each of so many equal parts of the time
 MOST_STREAMS, MOST_THREADS = 6, 3
 _LONGEST_NAME = 200
-_CATEGORIES = {Kind.KERNEL: "kernel", Kind.COLLECTIVE: "collective", Kind.COPY: "copy"}
-_CATEGORIES[Kind.MEMSET] = "copy"
+_CATEGORIES = {
+    Kind.KERNEL: "kernel",
+    Kind.COLLECTIVE: "collective",
+    Kind.COPY: "copy",
+    Kind.MEMSET: "copy",
+}
 
 
-def picture(trace: Trace, idle: Idle) -> Timeline:
+def picture(trace: Trace, idle: Ledger) -> Timeline:
     # The profiler waits for the device when it stops, which may be long after the program did.
     work = ~trace.of(Kind.CALL, Kind.OVERHEAD)
     shown = trace.start <= (trace.end[work] if work.any() else trace.end).max()
@@ -25,7 +29,7 @@ def picture(trace: Trace, idle: Idle) -> Timeline:
     on_device = trace.of(*DEVICE)
     lanes = _lanes(trace, np.flatnonzero(on_device), "stream", MOST_STREAMS, slot)
     bars = [
-        Bar(CAUSES[idle.causes[at]], start, length, CAUSES[idle.causes[at]], count)
+        Bar(idle.main_cause(at), start, length, idle.main_cause(at), count)
         for at, start, length, count in _merged(idle.gaps.start, idle.gaps.end, slot)
     ]
     lanes.append(Lane("idle" if on_device.any() else "between operators", bars))

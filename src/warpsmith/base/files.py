@@ -10,18 +10,36 @@ from typing import BinaryIO
 from warpsmith.base.errors import InputError
 
 
-def require_plain(path: Path) -> None:
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _require_plain(path: Path) -> None:
     """Replacing a device or a pipe, such as /dev/null, would remove it."""
     if path.exists() and not path.is_file():
         raise InputError(f"cannot write {path}: it is not a plain file")
+
+
+def require_writable(path: Path) -> None:
+    """Raise now whatever would lose a result after a long run."""
+    if not os.path.isdir(path.parent):
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {path}: its folder is read-only")
+    with _explained(path):  # its name may be too long
+        _require_plain(path)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends well. Missing folders are made."""
     aside = path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        require_plain(path)
+    with _explained(path):
+        _require_plain(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with aside.open("wb") as file:
@@ -31,8 +49,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             aside.replace(path)
         finally:
             aside.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def write_text(path: Path, text: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from warpsmith.base import files
 from warpsmith.base.errors import InputError
 
 INK = "#7b838c"  # about as far from white as from a dark page
@@ -24,8 +25,7 @@ def require(path: Path) -> None:
     """Raise now whatever would stop the picture after a long run."""
     if path.suffix.lower() not in (".svg", ".png"):
         raise InputError(f"cannot draw {path}: its name has to end in .svg or .png")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot draw {path}: there is no folder {path.parent}")
+    files.require_writable(path)
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("matplotlib is missing: pip install 'warpsmith[plot]'")
 
@@ -37,7 +37,6 @@ def save(figure: Callable[[], Any], path: Path, settings: Mapping[str, Any] | No
 
     with matplotlib.style.context(["default", {**_SETTINGS, **(settings or {})}]):
         metadata = {"Date": None, "Creator": None} if path.suffix.lower() == ".svg" else None
-        try:
-            figure().savefig(path, dpi=160, transparent=True, metadata=metadata)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        with files.replacing(path) as file:
+            kind = path.suffix[1:].lower()
+            figure().savefig(file, format=kind, dpi=160, transparent=True, metadata=metadata)

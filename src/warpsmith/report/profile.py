@@ -10,26 +10,11 @@ from warpsmith.report import profile_text, record, terminal
 
 Bound = Literal["compute", "memory", "launch", "unknown"]
 Pass = Literal["forward", "input gradient", "weight gradient", "backward", "optimizer"]
-Cause = Literal[
-    "memory",
-    "compute",
-    "kernels",  # device time of which no work was counted, so that its bound is unknown
-    "launches",
-    "synchronisation",
-    "data",
-    "copies",
-    "cores",
-    "late rank",
-    "communication",
-    "host",  # long stretches of other work on the CPU
-    "held",  # work that had been launched, and did not start
-    "profiler",  # the profiler's own work, which is never a finding
-]
 
 
 @dataclass
 class Finding:
-    cause: Cause
+    cause: str  # the name of one of analysis/causes/
     summary: str  # one plain sentence
     evidence: str
     remedy: str
@@ -117,7 +102,7 @@ class Share:
 class Stall:
     """The idle time that one cause accounts for."""
 
-    cause: Cause
+    cause: str
     time_us: float
     gaps: int
     culprits: list[Share] = field(default_factory=list)  # what the host was in, longest first
@@ -128,7 +113,7 @@ class Stall:
 class Load:
     """The busy time of one sort, judged by names and durations alone."""
 
-    cause: Cause
+    cause: str
     time_us: float
     count: int
     top: list[Share] = field(default_factory=list)
@@ -203,6 +188,10 @@ class ProfileReport:
     steps: int | None = None  # of a program, in the trace that `ranks` describes
     step_us: float | None = None  # one step's wall time without the profiler
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_device(self) -> bool:
+        return any(rank.has_device for rank in self.ranks)
 
     def to_json(self) -> str:
         """All but the timelines, which are pictures and would be most of the text."""

@@ -132,6 +132,7 @@ def _cumprod_backward(seed: Tensor, x: Tensor, dim: int, result: Tensor) -> Tens
     return (result * seed).flip(dim).cumsum(dim).flip(dim) / x
 
 
+# Operations that are spelt out in those that CUDA runs for them.
 COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten.dropout.default: _dropout,
@@ -139,6 +140,14 @@ COMPOSITES: dict[Any, Callable[..., Any]] = {
     aten.rms_norm.default: _rms_norm,
     aten.cumprod_backward.default: _cumprod_backward,
     **{getattr(aten, it).input: functools.partial(_recurrent, n) for it, n in _RNN_MODES.items()},
+    aten._native_multi_head_attention.default: multihead.attention,
+    aten._transformer_encoder_layer_fwd.default: multihead.layer,
+    # An encoder drops the padding at its sequences' ends. Here each keeps its full length.
+    aten._nested_tensor_from_mask_left_aligned.default: lambda x, kept: bool(
+        (kept[:, 1:] <= kept[:, :-1]).all()  # which holds too for a mask that is not known
+    ),
+    aten._nested_tensor_from_mask.default: lambda x, *_: x.clone(),
+    aten.to_padded_tensor.default: lambda x, *_: x.clone(),
 }
 
 

@@ -1,7 +1,8 @@
 """What one step of a program asks of any device. Every framework's counts take this form."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Kind = Literal["product", "convolution", "attention", "other"]
@@ -22,6 +23,14 @@ class Step:
     elements: float = 0  # of a product's result, or else of its largest tensor; 0 if not known
     tensors: int = 0  # that the host handles one by one, as in an optimiser's lists
     autograd: str = ""  # "forward" where it is recorded for a gradient, or "backward"
+
+
+def merged(steps: Iterable[Step]) -> tuple[Step, ...]:
+    """With one entry for those that differ only in their counts."""
+    counts = Counter[Step]()
+    for step in steps:
+        counts[step if step.count == 1 else replace(step, count=1)] += step.count
+    return tuple(replace(step, count=count) for step, count in counts.items())
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ _REDUCTIONS = """
     logsumexp linalg_vector_norm norm mse_loss count_nonzero
 """
 _COPY_FIRST = ("layer_norm", "rms_norm", "softmax", "group_norm")
+_FITTED_TO_ALL = ("pool_backward", "recurrent")  # their costs are by the bytes of every operand
 
 
 def of(call: Call) -> Kernels:
@@ -84,9 +85,9 @@ def _counted(call: Call, kind: Kind, style: str, launches: int = 1) -> Step:
     given = tensors(call.args)
     every = [*given, *call.made]
     found = work.count(f"aten::{call.name}", call.args, made)
-    if found is None:  # it reads all that it is given
-        written = made or given[0].bytes
-        found = work.Work(None, work.read(given) + written, every[0].dtype)
+    if found is None or style in _FITTED_TO_ALL:  # it reads all that it is given
+        moved = work.read(given) + (made or given[0].bytes)
+        found = replace(found, bytes=moved) if found else work.Work(None, moved, every[0].dtype)
     sized = (call.made or given) if kind != "other" or style == "gather" else every
     if style == "scatter" and not call.made:
         sized = given[1:] or given
@@ -295,11 +296,10 @@ def _attention(call: Call) -> Kernels:
 
 def _recurrent(call: Call) -> Kernels:
     back = call.name.endswith("backward")
-    x, weights, state = call.args[0], call.args[1], call.args[4]
-    tokens, length = math.prod(x.shape[:2]), x.shape[bool(call.args[14 if back else 10])]
-    products = 2 * tokens * sum(it.elements for it in weights if len(it.shape) == 2)
+    x, state = call.args[0], call.args[4]
+    length = x.shape[bool(call.args[14 if back else 10])]
     step = _counted(call, "product", "recurrent", 2 * length * state.shape[0])
-    return Kernels([_in_tf32(replace(step, operations=products * (1 + back)), call.tf32[1])])
+    return Kernels([_in_tf32(step, call.tf32[1])])
 
 
 def _lists(call: Call) -> Kernels:

@@ -5,7 +5,7 @@ PyTorch's own conditions choose it. Its two large operations are spelt out here 
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -35,7 +35,7 @@ def allowed() -> Iterator[None]:
         yield
 
 
-def _attention(
+def attention(
     x: Tensor,
     key: Tensor,
     value: Tensor,
@@ -78,12 +78,12 @@ def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores.masked_fill(mask, -math.inf).softmax(-1)
 
 
-def _layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+def layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     attending, (gelu, norm_first, eps), norms = rest[:4], rest[4:7], rest[7:11]
     (up, up_bias, down, down_bias), mask = rest[11:15], rest[15:16]
 
     def attend(x: Tensor) -> Tensor:
-        return _attention(x, x, x, width, heads, *attending, *mask, weighs=False)[0]  # type: ignore[misc]
+        return attention(x, x, x, width, heads, *attending, *mask, weighs=False)[0]  # type: ignore[misc]
 
     def feed(x: Tensor) -> Tensor:
         hidden = torch._addmm_activation(up_bias, x.flatten(0, 1), up.T, use_gelu=gelu)
@@ -95,15 +95,3 @@ def _layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
         else:
             x = F.layer_norm(block(x).add_(x), (width,), scale, shift, eps)
     return x
-
-
-PARTS: dict[Any, Callable[..., Any]] = {
-    aten._native_multi_head_attention.default: _attention,
-    aten._transformer_encoder_layer_fwd.default: _layer,
-    # An encoder drops the padding at its sequences' ends. Here each keeps its full length.
-    aten._nested_tensor_from_mask_left_aligned.default: lambda x, kept: bool(
-        (kept[:, 1:] <= kept[:, :-1]).all()  # which holds too for a mask that is not known
-    ),
-    aten._nested_tensor_from_mask.default: lambda x, *_: x.clone(),
-    aten.to_padded_tensor.default: lambda x, *_: x.clone(),
-}

@@ -76,7 +76,7 @@ def _planned(compiled: Compiled, args: Sequence[Any]) -> tuple[Plan, Step]:
     planned.plans.append((None, plan))
     with hollow.Hollow():  # it reads masks, to count only what they leave visible
         work = region_work.count(planned, args, _results(plan))[0]()
-    launches = sum(getattr(step, "launches", 1) for step in plan.steps)
+    launches = sum(step.launches for step in plan.steps)
     moved = work.bytes + 2 * sum(_bytes(plan, it) for it in _lives(plan))
     style = "fused_product" if work.matrix else "fused"
     kind: Any = "product" if work.matrix else "other"

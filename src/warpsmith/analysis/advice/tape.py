@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from warpsmith.analysis import operands
-from warpsmith.analysis.advice import as_cuda, costs, kernels, multihead
-from warpsmith.analysis.advice.demand import Demand, Memory, Step
+from warpsmith.analysis.advice import as_cuda, costs, kernels
+from warpsmith.analysis.advice.demand import Demand, Memory, Step, merged
 from warpsmith.programs import hollow
 
 _ROUNDING = 512  # of CUDA's caching allocator
@@ -49,9 +49,8 @@ class Tape:
     host: list[Step] = field(default_factory=list)  # Python's work between the operations
 
     def demand(self) -> Demand:
-        steps = collections.Counter(step for it in self.operations for step in it.steps)
-        listed = (dataclasses.replace(step, count=count) for step, count in steps.items())
-        return Demand((*listed, *self.host), self._memory())
+        steps = merged(step for it in self.operations for step in it.steps)
+        return Demand((*steps, *self.host), self._memory())
 
     def _memory(self) -> Memory:
         end = len(self.operations)
@@ -95,7 +94,7 @@ class Recorder(hollow.Hollow):
 
     def __init__(self) -> None:
         super().__init__()
-        self.shapers, self.composites = as_cuda.SHAPERS, as_cuda.COMPOSITES
+        self.shapers = as_cuda.SHAPERS
         self.tape = Tape()
         self.phase: str | None = "forward"
         self.uncounted: set[str] = set()  # operations whose arithmetic is not known
@@ -104,10 +103,10 @@ class Recorder(hollow.Hollow):
         self._sums: list[tuple[int, Block]] = []  # additions in backward, with what they add to
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in multihead.PARTS:
+        if func not in as_cuda.COMPOSITES:
             return super().__torch_dispatch__(func, types, args, kwargs)
-        with torch._C.DisableTorchFunction(), self:
-            return multihead.PARTS[func](*args, **kwargs or {})
+        with torch._C.DisableTorchFunction(), self:  # in inference mode it arrives whole
+            return as_cuda.COMPOSITES[func](*args, **kwargs or {})
 
     def block(self, tensor: torch.Tensor, born: int = 0, role: str = "weights") -> Block:
         """A tensor that no operation was seen to make has been there from the start."""

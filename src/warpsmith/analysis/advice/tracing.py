@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import random
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn, optim
 
@@ -19,7 +17,7 @@ from warpsmith.analysis.advice.demand import Step
 from warpsmith.analysis.advice.shells import Shells
 from warpsmith.analysis.advice.tape import Recorder, Tape
 from warpsmith.base.errors import InputError
-from warpsmith.measure import timing, trees
+from warpsmith.measure import state, timing, trees
 from warpsmith.programs import hollow
 from warpsmith.programs.request import one_line
 
@@ -95,24 +93,20 @@ def loss_of(result: Any) -> Any:
 @contextlib.contextmanager
 def _undisturbed(shells: Shells) -> Iterator[None]:
     """The same draws each time, and the user's own objects, generators and modes as they were."""
-    states, casting = (random.getstate(), np.random.get_state()), torch.is_autocast_enabled("cpu")
+    casting = torch.is_autocast_enabled("cpu")
     with (
         bystanders.restored(bystanders.reached(shells.shared)),
-        torch.random.fork_rng([]),
+        state.random_state_kept(),
         torch.inference_mode(False),
         torch.compiler.set_stance("force_eager"),
         warnings.catch_warnings(action="ignore"),
         timing.no_collection(),
     ):
-        torch.default_generator.manual_seed(0)
-        random.seed(0)
-        np.random.seed(0)
+        state.seed_all(0)
         torch.set_autocast_enabled("cpu", False)
         try:
             yield
         finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
             torch.set_autocast_enabled("cpu", casting)
 
 

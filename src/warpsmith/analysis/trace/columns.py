@@ -46,7 +46,7 @@ _NO_ARGS: dict[str, Any] = {}
 class Columns:
     """Give it events with `add`, then call `finish`."""
 
-    def __init__(self, keep_args: bool = False) -> None:
+    def __init__(self) -> None:
         self._columns: dict[str, array] = {
             "kind": array("B"),
             "name": array("i"),
@@ -60,7 +60,6 @@ class Columns:
         self._collectives: set[int] = set()  # names
         self._lanes: dict[tuple[Any, Any], int] = {}
         self._groups: dict[int, tuple[str | None, int | None]] = {}
-        self._args: list[dict[str, Any]] | None = [] if keep_args else None
         self._malformed = 0
         self._shaped: dict[int, int] = {}  # for an event, its signature
         self._signatures: dict[bytes, int] = {}
@@ -111,8 +110,6 @@ class Columns:
             starts(start)
             durations(duration)
             lanes(lane)
-            if self._args is not None:
-                self._args.append(event.get("args") or {})
         self._check_limits()
 
     def _keep_inputs(self, args: Any) -> None:
@@ -165,8 +162,6 @@ class Columns:
             signature = np.full(len(order), -1, np.int32)
             signature[list(self._shaped)] = list(self._shaped.values())
             trace.signature, trace.signatures = signature[order], list(self._signatures)
-        if self._args is not None:
-            trace.args = [self._args[row] for row in order]
         if self._malformed:
             trace.notes.append(f"{source}: left out {self._malformed:,} malformed events")
         return trace

@@ -45,7 +45,6 @@ class Trace:
     # One that only sends or only receives has no group.
     groups: dict[int, tuple[str | None, int | None]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # the file's other top-level keys
-    args: list[dict[str, Any]] | None = None  # of each row, if the reader was asked to keep them
     # For each row, an index into `signatures`, or -1: an operator's recorded inputs, marshalled.
     signature: np.ndarray | None = None
     signatures: list[bytes] = field(default_factory=list)
@@ -63,6 +62,12 @@ class Trace:
     def named(self, test: Callable[[str], object]) -> np.ndarray:
         """A mask of the rows whose name passes the test, which sees each name once."""
         return np.array([bool(test(name)) for name in self.names], bool)[self.name]
+
+    def mask(self, rows: np.ndarray) -> np.ndarray:
+        """A mask of these rows; -1 is none."""
+        mask = np.zeros(len(self), bool)
+        mask[rows[rows >= 0]] = True
+        return mask
 
     def launches(self, rows: np.ndarray) -> np.ndarray:
         """The row of the call that launched each of these device events, or -1."""

@@ -34,12 +34,11 @@ _OTHER_FORMATS = {
 _WANTED = "A trace is what torch.profiler's export_chrome_trace writes, plain or gzipped"
 
 
-def read(path: Path | str, progress: Progress | None = None, keep_args: bool = False) -> Trace:
-    """One file. With `keep_args`, memory grows with the file's size rather than its events."""
+def read(path: Path | str, progress: Progress | None = None) -> Trace:
     path = Path(path)
     try:
         with path.open("rb") as raw:
-            trace = _read(path, raw, progress, keep_args)
+            trace = _read(path, raw, progress)
     except NotATrace as error:
         raise NotATrace(f"{path} is not a PyTorch profiler trace: {error}. {_WANTED}.") from None
     except InputError as error:
@@ -96,7 +95,7 @@ def is_named_as_trace(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES
 
 
-def _read(path: Path, raw: io.BufferedReader, progress: Progress | None, keep_args: bool) -> Trace:
+def _read(path: Path, raw: io.BufferedReader, progress: Progress | None) -> Trace:
     data = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
     head = data.peek(512)
     for magic, what in _OTHER_FORMATS.items():
@@ -104,7 +103,7 @@ def _read(path: Path, raw: io.BufferedReader, progress: Progress | None, keep_ar
             raise NotATrace(f"it is {what}")
     if head[257:262] == b"ustar":
         raise NotATrace("it is a tar archive: unpack it first")
-    columns, size, shown = Columns(keep_args), path.stat().st_size, time.monotonic()
+    columns, size, shown = Columns(), path.stat().st_size, time.monotonic()
     with io.TextIOWrapper(data, json.detect_encoding(head), errors="replace", newline="") as text:
         stream = Stream(text)
         for batch in stream.batches():

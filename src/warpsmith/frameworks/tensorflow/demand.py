@@ -1,6 +1,5 @@
 """What a Keras model asks of a device, from its traced step. The model is not run."""
 
-import collections
 import dataclasses
 import math
 import re
@@ -10,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from warpsmith.analysis.advice.demand import Demand, Kind, Memory, Step, Workload
+from warpsmith.analysis.advice.demand import Demand, Kind, Memory, Step, Workload, merged
 from warpsmith.base.errors import InputError
 from warpsmith.frameworks.tensorflow import fusion, work
 from warpsmith.frameworks.tensorflow.census import Census, Node, moved
@@ -86,10 +85,7 @@ def _count(
             activations, held = max((activations, held), ending, key=sum)
             state = round(update.slots * bytes_of(model.trainable_variables))
             memory = Memory(memory.weights, memory.inputs, activations, held, state)
-        counts = collections.Counter[Step]()
-        for step in steps:
-            counts[dataclasses.replace(step, count=1)] += step.count
-        return Demand(tuple(dataclasses.replace(it, count=n) for it, n in counts.items()), memory)
+        return Demand(merged(steps), memory)
 
     return census, (demand(fusion.plain), demand(fusion.fused))
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 import torch
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from warpsmith.analysis import ceilings, cores, counted, roofline
+from warpsmith.analysis import ceilings, cores, counted, live, roofline
 from warpsmith.analysis.diagnose import diagnose
 from warpsmith.analysis.spans import Spans
 from warpsmith.analysis.trace import files
@@ -27,7 +27,6 @@ from warpsmith.frameworks.tensorflow.optimized import original
 from warpsmith.measure.timing import time_once
 from warpsmith.report.profile import Finding, OperationRecord, Pass, ProfileReport
 
-_SECONDS, _MOST_STEPS = 0.25, 10  # where their number is not given
 _HOST = torch.device("cpu")
 _OPERATION = re.compile(r"([\w./>-]+):(_?[A-Z]\w*)")  # as in "model/dense/MatMul:MatMul"
 _BACKWARD = "gradient_tape/"
@@ -62,10 +61,7 @@ def profile(
     steps: int | None = None,
     save: str | os.PathLike[str] | None = None,
 ) -> ProfileReport:
-    if steps is not None and (type(steps) is not int or steps < 1):
-        raise InputError(f"steps must be a whole number from 1 up, got {steps!r}")
-    if path := None if save is None else Path(save).expanduser():
-        counted.require(path)
+    path = live.checked_options(steps, save)
     example = Example(original(model), inputs, training)
     example.require_to_run()
     traced = example.trace(example.function(), example.tensors)
@@ -97,8 +93,8 @@ def _record(
     report: ProfileReport, step: Callable[[], object], steps: int | None, folder: str
 ) -> list[_Event]:
     step()  # optimises the graph
-    seconds = max(time_once(step, _HOST)[1] / 1e3, 1e-9)
-    report.steps = count = steps or max(min(int(_SECONDS / seconds), _MOST_STEPS), 1)
+    seconds = time_once(step, _HOST)[1] / 1e3
+    report.steps = count = steps or live.usual_steps(seconds)
 
     def run() -> None:
         for _ in range(count):
@@ -230,24 +226,18 @@ def _paths(census: Census) -> dict[Node, Pass]:
 
 
 def _unit(node: Node, event: _Event) -> str:
-    if node.family not in work.MATRIX:
-        return "float64" if node.dtype == "float64" else "float32"
     tf32 = event.kernel and tf.config.experimental.tensor_float_32_execution_enabled()
-    return "tf32" if tf32 and node.dtype == "float32" else node.dtype
+    return roofline.unit_of(node.dtype, node.family in work.MATRIX, bool(tf32))
 
 
 def _judge(report: ProfileReport, tallied: list[roofline.Counted], on_gpu: bool) -> None:
-    for row in (it.record for it in tallied if it.record.time_us):
-        row.bytes_per_second = row.bytes and 1e6 * row.bytes / row.time_us
-        row.flops_per_second = row.flops and 1e6 * row.flops / row.time_us
     if on_gpu and not torch.cuda.is_available():
         report.notes.append("Operations have no bounds: PyTorch measures those, and sees no GPU.")
     else:
         device = torch.device("cuda") if on_gpu else _HOST
         report.ceilings = ceilings.measure(device, {row.unit for row in tallied})
     report.device = report.ceilings.device if report.ceilings else examples.gpu()
-    report.operations = roofline.judge(tallied, report.ceilings)
-    report.notes += roofline.remarks(report.operations)
+    roofline.attach(report, tallied)
 
 
 def _reworded(finding: Finding) -> Finding:

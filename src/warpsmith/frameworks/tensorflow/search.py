@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError, Unsupported
+from warpsmith.frameworks import plan_times
 from warpsmith.frameworks.tensorflow import example as examples
 from warpsmith.frameworks.tensorflow.attributes import Attributes
 from warpsmith.frameworks.tensorflow.checks import Checks
 from warpsmith.frameworks.tensorflow.example import Example, summary
 from warpsmith.frameworks.tensorflow.optimized import EAGER, PLANS, XLA, Optimized, original
-from warpsmith.measure.timing import time_interleaved, time_once
+from warpsmith.measure.timing import time_once
 from warpsmith.planner.search import NoPlanError
 from warpsmith.report.optimize import OptimizeReport, PlanRecord
 
-_TIMING_SECONDS = 0.3  # for one plan, unless its calls are slow
 _HOST = torch.device("cpu")  # each step waits for TensorFlow's device itself
 
 
@@ -143,14 +143,9 @@ class _Search:
         steps = {name: self._step(view) for name, view in self.views.items()}
         with self.example.preserved(self.variables):
             first = time_once(next(iter(steps.values())), _HOST)[1] / 1e3
-            slow = min(7 * len(steps) * first, self.report.budget / 10)
-            seconds = max(_TIMING_SECONDS * len(steps), slow)
-            timings = time_interleaved(steps, _HOST, seconds=seconds, memory=False)
-            for name, timing in timings.items():
-                record = self.report.plan(name)
-                if timing.out_of_memory:
-                    record.status, record.reason = "out of memory", "it ran out of it when timed"
+            plan_times.fill_in(self.report, steps, _HOST, first)
+            for name, step in steps.items():
+                if (record := self.report.plan(name)).ms is None:
                     del self.views[name]
-                    continue
-                record.ms, record.peak_bytes = timing.ms, examples.peak_bytes(steps[name])
-                record.spread = timing.spread if len(timing.samples) > 1 else None
+                else:
+                    record.peak_bytes = examples.peak_bytes(step)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from warpsmith.base.errors import InputError, Unsupported
+from warpsmith.frameworks import plan_times
 from warpsmith.frameworks.xgboost import kernel, models
 from warpsmith.frameworks.xgboost import rows as inputs
 from warpsmith.frameworks.xgboost.checks import Checks
@@ -17,14 +18,13 @@ from warpsmith.frameworks.xgboost.engines import Call, Engine, Native, Vectorise
 from warpsmith.frameworks.xgboost.gpu import Compiled
 from warpsmith.frameworks.xgboost.predictor import Classifier, Predictor, span_of
 from warpsmith.measure import devices, memory
-from warpsmith.measure.timing import time_interleaved, time_once
+from warpsmith.measure.timing import time_once
 from warpsmith.planner.search import NoPlanError
 from warpsmith.programs.request import one_line
 from warpsmith.report.optimize import KernelRecord, OptimizeReport, PlanRecord, RegionRecord
 from warpsmith.report.terminal import milliseconds
 
 NATIVE, COMPILED, VECTORISED = PLANS = "xgboost", "warpsmith", "vectorised"
-_TIMING_SECONDS = 0.3  # for one plan, unless its calls are slow
 _TRIAL_ROWS = 1024  # for each thread
 # The vectorised plan is not run on all of X if it would take over a second, and lose by so much.
 _HOPELESS_MS, _HOPELESS_RATIO = 1e3, 3
@@ -155,14 +155,4 @@ class _Search:
             return
         self.say(f"timing {', '.join(calls)}")
         theirs = self.checks.their_ms / 1e3 if NATIVE in calls else 0.0
-        slow = min(7 * len(calls) * theirs, self.report.budget / 10)
-        seconds = max(_TIMING_SECONDS * len(calls), slow)
-        # PyTorch's allocator sees neither XGBoost's memory nor NumPy's, so none is measured.
-        timings = time_interleaved(calls, self.device, seconds=seconds, memory=False)
-        for name, timing in timings.items():
-            record = self.report.plan(name)
-            if timing.out_of_memory:
-                record.status, record.reason = "out of memory", "it ran out of memory when timed"
-            else:
-                record.ms = timing.ms
-                record.spread = timing.spread if len(timing.samples) > 1 else None
+        plan_times.fill_in(self.report, calls, self.device, theirs)

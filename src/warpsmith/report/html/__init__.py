@@ -36,9 +36,7 @@ def require(path: Path) -> None:
     """Raise now whatever would lose the page after a long run."""
     if path.suffix.lower() not in (".html", ".htm"):  # so that a slip overwrites no trace
         raise InputError(f"cannot write the page to {path}: its name has to end in .html")
-    files.require_plain(path)
-    if not path.absolute().parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    files.require_writable(path)
 
 
 def write(page: str, path: Path) -> None:

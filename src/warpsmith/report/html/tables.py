@@ -91,10 +91,9 @@ def _about(row: Any) -> str:
 
 def longest(report: ProfileReport) -> Table:
     """Kernels or operators by name, for a trace whose work was not counted."""
-    on_device = any(rank.has_device for rank in report.ranks)
     found = [(rank.rank, share) for rank in report.ranks for share in rank.top]
     columns = (
-        Column("kernel" if on_device else "operator", lambda r: r[1].name, style="code"),
+        Column("kernel" if report.has_device else "operator", lambda r: r[1].name, style="code"),
         Column("rank", lambda r: r[0] if len(report.ranks) > 1 else None, str),
         Column("calls", lambda r: r[1].count, _count),
         Column("time", lambda r: r[1].time_us, duration),
