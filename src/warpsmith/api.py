@@ -54,7 +54,8 @@ def optimize(
             XGBoost model or its file: these have plans of their own.
         inputs: one example call, as a tuple of arguments or a dict of keyword arguments. For
             XGBoost, rows of features.
-        budget: seconds for the search. A plan that is under way when they end is finished.
+        budget: seconds for the search. A plan that is under way when they end is finished,
+            and one other than eager is always tried.
         progress: receives a line of text at each step.
         plans: names among "eager", "warpsmith", "warpsmith+inductor" and "torch.compile", each
             alone or followed by "+graph" or "+streams". By default, what bounds the call decides.

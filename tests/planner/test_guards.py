@@ -67,7 +67,7 @@ def optimized(request, monkeypatch):
     with torch.no_grad():
         for _ in range(3):
             call(nn.Sequential.forward, (model, torch.randn(5, 4)), {})
-        quick = plan._callers[0]._holds.__self__
+        quick = plan._callers[0]._pinned[0].holds.__self__
         assert quick._snapshot.holds((model,), {})
         yield model, call, quick
 
@@ -83,6 +83,23 @@ def test_a_change_is_noticed(optimized, change):
     assert not quick.check(nn.Sequential.forward, (model, x), {})
     if change in ("a number", "a hook"):
         torch.testing.assert_close(call(nn.Sequential.forward, (model, x), {}), model(x))
+
+
+def test_repeated_calls_of_any_size_skip_dynamo_and_keep_their_guards():
+    class Sized(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (2 if len(x) > 9 else 3)
+
+    model = Sized(*(Block() for _ in range(3))).eval()
+    compiled = dynamo.Compiled(lambda graph, _: graph.forward, [])
+    traced, through_dynamo = compiled._traced, []
+    compiled._traced = lambda *call: through_dynamo.append(len(call[1][1])) or traced(*call)
+    with torch.no_grad():
+        for size in (5, 6, 7, 8, 9, 10, 11, 12, 5, 8, 13):
+            x = torch.randn(size, 4)
+            torch.testing.assert_close(compiled(Sized.forward, (model, x), {}), model(x))
+    assert through_dynamo == [5, 6, 7, 10, 11]
+    compiled.close()
 
 
 def test_a_harmless_change_takes_a_new_snapshot(optimized):

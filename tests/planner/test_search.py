@@ -1,9 +1,11 @@
 """Which plans are tried, what is said of each, and what is left untouched."""
 
+import contextlib
 import json
 import random
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from planner.models import Attention, example, optimized
 from torch import nn
 
 import warpsmith
-from warpsmith.compiler.backend import Backend, Region
+from warpsmith.compiler.backend import Region
 from warpsmith.planner import dynamo, search
 
 
@@ -132,18 +134,22 @@ def test_without_any_reference_nothing_is_called_verified():
     assert report.chosen is None and not any(plan.verified for plan in report.plans)
 
 
-def test_a_spent_budget_skips_plans(monkeypatch):
-    monkeypatch.setattr(Backend, "__call__", lambda *_: pytest.fail("a plan was compiled"))
+def test_a_spent_budget_skips_all_but_one_plan_beside_eager():
     report = warpsmith.optimize(Attention().eval(), (example(),), budget=1e-6).report
-    assert statuses(report) == {"eager": "ok", "warpsmith": "skipped", "torch.compile": "skipped"}
-    assert "budget" in report.plan("warpsmith").reason
-
-
-def test_a_short_budget_still_verifies_and_says_how():
-    plans = ["warpsmith"]
-    report = warpsmith.optimize(Attention().eval(), (example(),), plans=plans, budget=1e-6).report
-    assert all(region.verified for region in report.plans[0].regions)
+    assert statuses(report) == {"eager": "ok", "warpsmith": "ok", "torch.compile": "skipped"}
+    assert report.plan("warpsmith").ms and "budget" in report.plan("torch.compile").reason
+    assert all(region.verified for region in report.plan("warpsmith").regions)
     assert "example alone" in report.notes[0]
+
+
+@pytest.mark.parametrize("waiting", [None, 0.1, 0.6])
+def test_a_choice_made_on_crowded_cores_says_so(waiting, inductor, monkeypatch):
+    inductor(lambda graph, args: graph(*args))
+    use = types.SimpleNamespace(waiting_share=waiting)
+    monkeypatch.setattr(search.cores, "watch", lambda: contextlib.nullcontext(use))
+    monkeypatch.setattr(search, "_TIMING_SECONDS", 0.01)
+    report = warpsmith.optimize(torch.sin, (example(),), plans=["eager", "torch.compile"]).report
+    assert any("held the cores" in note for note in report.notes) == (waiting == 0.6)
 
 
 @pytest.mark.parametrize("factor", [1.0, 1.01])

@@ -35,8 +35,9 @@ def optimized(model, *inputs, plans=("warpsmith",)):
 
 
 def caveats(report):
-    """A GPU that waits for launches is not profiled, and a note says so."""
-    return [note for note in report.notes if not note.startswith("The time is not split")]
+    """Without those about the machine: a GPU that waits for launches, or crowded cores."""
+    machine = "The time is not split", "Other work held the cores"
+    return [note for note in report.notes if not note.startswith(machine)]
 
 
 def assert_same(model, twin, tolerance=1e-4):

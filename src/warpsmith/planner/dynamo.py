@@ -94,6 +94,28 @@ def _scope_for(functions: Iterable[Callable[..., Any]]) -> dict[str, Any]:
     return {"__name__": __name__, "__builtins__": builtins}
 
 
+class _Direct:
+    """One entry of Dynamo's cache, to be called without the frame hook."""
+
+    def __init__(self, entry: Any, graph: str, scope: dict[str, Any]) -> None:
+        code, self.name = entry.code, f"warpsmith_graph_{next(_serial)}"
+        # The graph's wrapper only switches off the frame hook, which a direct call never sets.
+        if getattr(wrapper := scope[graph], "_torchdynamo_disable", False):
+            scope[self.name] = getattr(wrapper, "__wrapped__", wrapper)
+            names = (self.name if name == graph else name for name in code.co_names)
+            code = code.replace(co_names=tuple(names))
+        self.call = types.FunctionType(code, scope)
+        self.guards = entry.guard_manager
+        self.holds = QuickGuards(self.guards.root).check
+
+
+def _sole_graph(code: types.CodeType) -> str | None:
+    """The name of the graph that covers a rewritten frame, if one does."""
+    graphs = [name for name in code.co_names if name.startswith("__compiled_fn")]
+    resumes = any(name.startswith("__resume_at") for name in code.co_names)
+    return graphs[0] if len(graphs) == 1 and not resumes else None
+
+
 class Compiled:
     """`torch.compile` with a cache of its own, called as `compiled(function, args, kwargs)`.
 
@@ -108,9 +130,9 @@ class Compiled:
         self.graphs = 0
         self._compiler: GraphCompiler | None = compiler
         self._called = self._shares = False
-        self._guards: Any = None
-        self._direct: Callable[..., Any] = _enter
-        self._holds: Callable[..., bool] = _enter
+        self.direct = False  # whether calls like the first skip Dynamo
+        self._pinned: tuple[_Direct, ...] = ()  # the one used last comes first
+        self._last: Any = None  # the guards of the entry that Dynamo used last
         self._limit = 0
         self._configure: Callable[[], Callable[[], None]]
         # Dynamo also remembers by this name which sizes have varied.
@@ -127,27 +149,19 @@ class Compiled:
         # hooks, and a frame that Dynamo first meets under a dispatch mode is never compiled.
         if _global_forward_hooks or _global_forward_pre_hooks or _len_torch_dispatch_stack():
             return function(*args, **kwargs)
-        guards = self._guards
-        if (
-            guards is not None
-            and self._still_cached(guards)
-            and eval_frame._stance.stance == "default"
-            and self._holds(function, args, kwargs)
-        ):
-            return self._direct(function, args, kwargs)
+        for each in (pinned := self._pinned) if eval_frame._stance.stance == "default" else ():
+            if self._still_cached(each.guards) and each.holds(function, args, kwargs):
+                if each is not pinned[0]:
+                    self._pinned = each, *(other for other in pinned if other is not each)
+                return each.call(function, args, kwargs)
         restore = self._apply_settings()
         first, self._called = not self._called, True
         try:
             result = self._traced(function, args, kwargs)
         finally:
             restore()
-        if first:
-            self._pin()
+        self._pin(first)
         return result
-
-    @property
-    def direct(self) -> bool:
-        return self._guards is not None
 
     def _still_cached(self, guards: Any) -> bool:
         """Dynamo drops an entry on a reset, or when a guarded object dies."""
@@ -156,29 +170,29 @@ class Compiled:
         entries = eval_frame._debug_get_cache_entry_list(self._entry.__code__)
         return any(entry.guard_manager is guards for entry in entries)
 
-    def _pin(self) -> None:
-        """Let calls like the first skip Dynamo, if one graph covered it."""
-        entries = eval_frame._debug_get_cache_entry_list(self._entry.__code__)
-        if self.graphs != 1 or len(entries) != 1:
-            return
-        code, scope = entries[0].code, self._entry.__globals__
-        graphs = [name for name in code.co_names if name.startswith("__compiled_fn")]
-        if len(graphs) != 1 or any(name.startswith("__resume_at") for name in code.co_names):
-            return
-        # The graph's wrapper only switches off the frame hook, which a direct call never sets.
-        wrapper = scope[graphs[0]]
-        if getattr(wrapper, "_torchdynamo_disable", False):
-            bare = self._entry.__name__
-            scope[bare] = getattr(wrapper, "__wrapped__", wrapper)
-            code = code.replace(co_names=tuple(bare if n in graphs else n for n in code.co_names))
-        self._direct = types.FunctionType(code, scope)
-        self._guards = entries[0].guard_manager
-        self._holds = QuickGuards(self._guards.root).check
+    def _pin(self, first: bool) -> None:
+        """Let calls skip Dynamo that are like the first, or like two in a row, as in decoding."""
+        # Dynamo moves the entry that it used to the front. Were it another, its guards would tell.
+        for entry in eval_frame._debug_get_cache_entry_list(self._entry.__code__)[:1]:
+            guards, before = entry.guard_manager, self._last
+            self._last = guards
+            due = self.graphs == 1 if first else guards is before
+            is_new = all(each.guards is not guards for each in self._pinned)
+            if due and is_new and entry.code and (graph := _sole_graph(entry.code)):
+                self._unpin(lambda each: not self._still_cached(each.guards))
+                self._pinned = _Direct(entry, graph, self._entry.__globals__), *self._pinned
+                self.direct |= first
+
+    def _unpin(self, is_spent: Callable[[_Direct], bool]) -> None:
+        spent = [*filter(is_spent, self._pinned)]
+        self._pinned = tuple(each for each in self._pinned if each not in spent)
+        for each in spent:
+            self._entry.__globals__.pop(each.name, None)
 
     def close(self) -> None:
         """Drop what was compiled. Dynamo holds on to every back end that it has seen."""
-        self._guards, self._direct, self._holds, self._compiler = None, _enter, _enter, None
-        self._entry.__globals__.pop(self._entry.__name__, None)
+        self._unpin(lambda _: True)
+        self._last = self._compiler = None
         eval_frame.reset_code(self._entry.__code__)
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

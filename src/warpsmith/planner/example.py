@@ -12,6 +12,7 @@ import torch
 
 from warpsmith.base.errors import InputError
 from warpsmith.measure import gradients, memory, state, trees
+from warpsmith.programs.request import one_line
 
 
 def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
@@ -20,14 +21,6 @@ def device_of(tensors: Iterable[torch.Tensor]) -> torch.device:
 
 def name_of(program: Any) -> str:
     return getattr(program, "__name__", None) or type(program).__name__
-
-
-def summary(error: BaseException) -> str:
-    """One line on the cause, without the wrappers that Dynamo and Inductor put around it."""
-    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
-        error = inner
-    first = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first:.300}"
 
 
 @dataclass
@@ -62,7 +55,7 @@ class Example:
             if not memory.is_out_of_memory(error):
                 raise InputError(
                     f"{name_of(program)} fails on the example inputs, in plain PyTorch "
-                    f"{'with' if training else 'without'} autograd: {summary(error)}"
+                    f"{'with' if training else 'without'} autograd: {one_line(error)}"
                 ) from error
             example.eager_seconds = None
         if example.eager_seconds is None:

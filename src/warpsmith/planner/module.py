@@ -2,7 +2,7 @@
 
 It is a second view of the user's model: an instance of a subclass that shares the model's
 `__dict__`. Parameters, buffers, hooks, mode and attributes are therefore one and the same, every
-method is inherited, and only `forward` differs. The model itself is not touched.
+method is inherited, and only `forward` and the hooks of `generate` differ. The model is untouched.
 """
 
 import copy
@@ -18,7 +18,7 @@ from torch import nn
 
 from warpsmith.base.errors import InputError
 from warpsmith.measure import trees
-from warpsmith.planner import saved
+from warpsmith.planner import generation, saved
 from warpsmith.planner.plans import EAGER, Plan
 from warpsmith.report.optimize import OptimizeReport
 
@@ -61,6 +61,12 @@ class _Runner:
             return function(*args, **kwargs)
         with torch.no_grad():
             return self.call(function, args, kwargs)
+
+    def view_of(self, part: nn.Module) -> nn.Module:
+        """A submodule that runs by the same plan when it is called alone."""
+        if part not in self.parts:
+            self.parts[part] = wrap(part, self.plan, self.report)
+        return self.parts[part]
 
     def _needs_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         if is_training(self.model):
@@ -158,12 +164,11 @@ def wrap(model: nn.Module, plan: Plan, report: OptimizeReport) -> Optimized:
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "forward": _forward(model),
+        **generation.overrides(base, plan),
     }
     members |= {
         name: inspect.getattr_static(base, name) for name in _SHORT_NAMES if name in dir(base)
     }
-    if hasattr(base, "get_encoder"):
-        members["get_encoder"] = _get_encoder
     # Libraries look models up by the name of their class, so it is kept.
     bases = (Optimized,) if base is nn.Module else (Optimized, base)
     view: Any = object.__new__(cast(Any, type(base))(base.__name__, bases, members))
@@ -209,16 +214,3 @@ def _forward(model: nn.Module) -> Any:
         return functools.wraps(runner.model.forward)(call)
 
     return property(bound)
-
-
-def _get_encoder(self: Any, *args: Any, **kwargs: Any) -> Any:
-    """`generate` runs an encoder by itself, not through the model's `forward`."""
-    runner = self._warpsmith
-    encoder = runner.model.get_encoder(*args, **kwargs)
-    if encoder is runner.model:
-        return self
-    if not isinstance(encoder, nn.Module):
-        return encoder
-    if encoder not in runner.parts:
-        runner.parts[encoder] = wrap(encoder, runner.plan, runner.report)
-    return runner.parts[encoder]

@@ -4,7 +4,7 @@ import collections
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -17,13 +17,28 @@ from warpsmith.runtime.graphs import Graphs
 
 Call = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
+
+class Compiler(NamedTuple):
+    """What a plan does with each graph that Dynamo captures."""
+
+    build: Callable[[float, dict[str, Any] | None], dynamo.GraphCompiler]  # tuning time, schedules
+    usual_on_cpu: bool = True
+
+
+def _warpsmith(rest: Literal["aten", "inductor"]) -> Callable[..., Backend]:
+    return lambda seconds, choices: Backend(
+        Options(rest=rest, tune_seconds=seconds, choices=choices)
+    )
+
+
 EAGER = "eager"
-_REST: dict[str, Literal["aten", "inductor"]] = {
-    "warpsmith+inductor": "inductor",
-    "warpsmith": "aten",
+# A plan is one row. Likeliest winner first, so that a short budget is spent where it counts.
+COMPILERS = {
+    EAGER: Compiler(lambda *_: dynamo.unchanged),  # traced only to be captured
+    "warpsmith+inductor": Compiler(_warpsmith("inductor"), usual_on_cpu=False),
+    "warpsmith": Compiler(_warpsmith("aten")),
+    "torch.compile": Compiler(lambda *_: dynamo.inductor),
 }
-# Likeliest winner first, so that a short budget is spent where it counts.
-COMPILERS = (EAGER, *_REST, "torch.compile")
 GRAPH, STREAMS = LAUNCHES = "+graph", "+streams"
 NAMES = tuple(name + launch for name in COMPILERS for launch in ("", *LAUNCHES))
 
@@ -36,7 +51,7 @@ def select(names: Sequence[str] | None, device: torch.device) -> list[str]:
     """The plans to try, in order."""
     if names is None:
         on_gpu = device.type == "cuda"
-        return [name for name in COMPILERS if on_gpu or _REST.get(name) != "inductor"]
+        return [name for name, each in COMPILERS.items() if on_gpu or each.usual_on_cpu]
     known = f"{', '.join(COMPILERS)}, each alone or followed by {' or '.join(LAUNCHES)}"
     if isinstance(names, str) or not isinstance(names, Sequence) or not names:
         raise InputError(f"plans must be a list of names from {known}, got {names!r}")
@@ -57,12 +72,11 @@ class Plan:
         self, name: str, tune_seconds: float = 0.0, choices: dict[str, Any] | None = None
     ) -> None:
         self.name, self._given = name, choices or {}
-        self._backend: Backend | None = None
+        self._compiler = COMPILERS[compiler_of(name)].build(tune_seconds, choices)
+        self._backend = self._compiler if isinstance(self._compiler, Backend) else None
         self._callers: dict[object, dynamo.Compiled] = {}
         self._switch, self._family, self._users = Switch(), [self], 0
         self.captured = _graphs_for(name)
-        if rest := _REST.get(compiler_of(name)):
-            self._backend = Backend(Options(rest=rest, tune_seconds=tune_seconds, choices=choices))
 
     def sibling(self, name: str) -> "Plan":
         """The same compiled code, launched in another way. Only one may run at a time."""
@@ -94,8 +108,7 @@ class Plan:
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if self._backend is None:
-            unchanged = compiler_of(self.name) == EAGER
-            return (dynamo.unchanged if unchanged else dynamo.inductor)(graph, inputs)
+            return self._compiler(graph, inputs)
         with dynamo.eager_random_numbers(graph):
             return self._backend(graph, inputs)
 
@@ -134,9 +147,12 @@ class Plan:
         ]
 
     def left(self) -> list[LeftRecord]:
-        left = () if self._backend is None else self._backend.left
-        counts = collections.Counter((item.operation, item.reason, item.source) for item in left)
-        return [LeftRecord(*key, count) for key, count in counts.most_common()]
+        return [] if self._backend is None else left_by(self._backend)
+
+
+def left_by(backend: Backend) -> list[LeftRecord]:
+    counts = collections.Counter((it.operation, it.reason, it.source) for it in backend.left)
+    return [LeftRecord(*key, count) for key, count in counts.most_common()]
 
 
 def _graphs_for(name: str) -> Graphs | None:

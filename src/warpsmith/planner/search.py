@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 
+from warpsmith.analysis import cores
 from warpsmith.base.errors import InputError, VerificationError
 from warpsmith.measure import devices, memory, state
 from warpsmith.measure.timing import Timing, time_interleaved
 from warpsmith.measure.verify import Verdict
 from warpsmith.planner import capturing, module, plans
 from warpsmith.planner.checks import Checks, RegionCall, recorded_regions
-from warpsmith.planner.example import Example, name_of, summary
+from warpsmith.planner.example import Example, name_of
 from warpsmith.planner.plans import EAGER, Plan
 from warpsmith.planner.split import split_time
+from warpsmith.programs.request import one_line
 from warpsmith.report.optimize import OptimizeReport, PlanRecord, Status
 
 _MOST_TUNING_SECONDS = 10.0  # for one kernel
@@ -27,6 +29,7 @@ _SETTLING_COMPILES = 3
 _SETTLING_CALLS = 3  # one to warm up, one to capture, and one where a first call sets things up
 # Below this share of a call, the host stays far ahead, and kernels are too long for gaps to count.
 _LEAST_HOST_SHARE = 0.4
+_CROWDED_SHARE = 0.25  # of the timing, spent waiting for a core
 
 
 class NoPlanError(VerificationError):
@@ -110,7 +113,9 @@ class _Search:
                 self._consider(record)
                 if add_graphs and record.verified and record.name in plans.COMPILERS:
                     self._add_launch_plans(self.candidates[record.name])
-            self._time()
+            with cores.watch() as use:
+                self._time()
+            self._note_crowding(use.waiting_share or 0.0)
             if not self.candidates:
                 raise NoPlanError(report)
             best = min(self.candidates.values(), key=lambda each: each.record.ms or 0.0)
@@ -131,8 +136,8 @@ class _Search:
         return self.budget - (time.monotonic() - self.start) - timing
 
     def _consider(self, record: PlanRecord) -> None:
-        # With nothing to return yet, going on is better than failing on time.
-        if self.candidates and self.remaining <= 0:
+        # Eager alone is what the caller had already, so one other plan is seen through.
+        if self.candidates.keys() - {EAGER} and self.remaining <= 0:
             record.reason = f"the budget of {self.budget:g} s was spent"
             return
         plan, sibling = self._plan(record.name)
@@ -288,6 +293,14 @@ class _Search:
                     record.peak_bytes += sum(each.bytes for each in record.captures)
                 record.spread = timing.spread if len(timing.samples) > 1 else None
 
+    def _note_crowding(self, waiting: float) -> None:
+        """Threads that wait for each other suffer most in a plan of many small operations."""
+        if waiting > _CROWDED_SHARE and len(self.candidates) > 1:
+            self._note(
+                f"Other work held the cores for {waiting:.0%} of the timing. On a quiet machine "
+                "another plan may win."
+            )
+
     def _timed(self, candidate: _Candidate) -> Callable[[], None]:
         call, plan = self.example.repeatable(candidate.view), candidate.plan
         graphs, compiles = plan.graphs, 0
@@ -317,7 +330,7 @@ class _Search:
                 call = self.example.repeatable(best.view)
                 self.report.split = split_time(call, self.example.device)
         except RuntimeError as error:  # such as a driver that forbids tracing
-            self._note(f"The time could not be split: {summary(error)}")
+            self._note(f"The time could not be split: {one_line(error)}")
 
     def _discard(self, name: str) -> None:
         candidate = self.candidates.pop(name)
@@ -333,7 +346,7 @@ class _Search:
 def _failure(record: PlanRecord, error: Exception) -> _Dropped:
     if memory.is_out_of_memory(error):
         return _Dropped(record, "out of memory", "it ran out of memory")
-    return _Dropped(record, "failed", summary(error))
+    return _Dropped(record, "failed", one_line(error))
 
 
 def _attempt(record: PlanRecord, check: Callable[..., Verdict], *args: Any) -> Verdict:
@@ -341,7 +354,7 @@ def _attempt(record: PlanRecord, check: Callable[..., Verdict], *args: Any) -> V
         return check(*args)
     except Exception as error:
         fits = not memory.is_out_of_memory(error)
-        reason = summary(error) if fits else "the reference does not fit in memory"
+        reason = one_line(error) if fits else "the reference does not fit in memory"
         raise _Dropped(record, "unverified", f"it could not be checked: {reason}") from None
 
 

@@ -86,7 +86,6 @@ class Hollow(TorchDispatchMode):
         super().__init__()
         self.guessed = False  # whether the program read a value that had to be made up
         self.shapers: dict[Any, Callable[..., Any]] = {}  # in place of PyTorch's meta kernels
-        self.composites: dict[Any, Callable[..., Any]] = {}  # in place of its decompositions
         self._made: dict[Hashable, Any] = {}
 
     def observe(self, func: Any, args: Any, kwargs: Any, result: Any, waits: bool) -> None:
@@ -97,7 +96,7 @@ class Hollow(TorchDispatchMode):
             if func in self.shapers or not _is_composite(func):
                 return self._dispatch(func, args, kwargs or {})
             with self:  # in inference mode, autograd has not taken it apart
-                return self.composites.get(func, func.decompose)(*args, **kwargs or {})
+                return func.decompose(*args, **kwargs or {})
 
     def _dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given, target = tensors_in((args, kwargs)), kwargs.get("device")

@@ -106,5 +106,8 @@ def extra(module: str, name: str) -> Any:
 
 
 def one_line(error: BaseException) -> str:
+    """The cause, without the wrappers that Dynamo and Inductor put around it."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
     first = str(error).strip().partition("\n")[0][:300]
     return f"{type(error).__name__}: {first}" if first else type(error).__name__
