@@ -18,21 +18,17 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "src"))
 
 from warpsmith.base.errors import InputError  # noqa: E402
-from warpsmith.bench import counter_records, plot, tables  # noqa: E402
+from warpsmith.bench import plot, tables  # noqa: E402
 from warpsmith.bench.contests import FRAMEWORKS  # noqa: E402
-from warpsmith.bench.ladders import tables as ladder_tables  # noqa: E402
-from warpsmith.bench.ladders.records import Study  # noqa: E402
+from warpsmith.bench.ladders import records as ladders  # noqa: E402
 from warpsmith.bench.records import OURS, TITLES, TRAIN, BenchReport, Entry, Row  # noqa: E402
-from warpsmith.bench.serving import tables as serving_tables  # noqa: E402
+from warpsmith.bench.sections import Section, markdown  # noqa: E402
+from warpsmith.bench.serving import records as serving  # noqa: E402
 from warpsmith.bench.studies import STUDIES  # noqa: E402
 from warpsmith.bench.suite import GROUPS  # noqa: E402
-from warpsmith.report.terminal import markdown_table  # noqa: E402
 
 PICTURE, CURVE = "lengths.svg", "serving.svg"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
-# The groups with a table of their own.
-_OWN = ("training", "depthwise", "train_models", "launches", "runtime", "communication", "held_out")
-SECTIONS = {**{name: GROUPS[name] for name in _OWN}, "frameworks": tuple(FRAMEWORKS)}
 
 Measured = list[tuple[Row, "Run"]]
 
@@ -48,8 +44,7 @@ class Run:
         if not at or Path(argument).exists():
             path, own = argument, ""
         report = BenchReport.read(Path(path))
-        only_studies = report.studies and not (report.rows or report.lengths or report.ladders)
-        only_studies = only_studies and not (report.serving or report.counters)
+        only_studies = report.studies and not (report.rows or report.lengths)
         if report.settings.small or (report.settings.device == "cpu" and not only_studies):
             raise InputError(f"the page quotes runs on a GPU at full size, and {path} is not one")
         return Run(report, own or commit or head_commit())
@@ -74,7 +69,8 @@ def caption(measured: Measured) -> str:
 
 
 def section_of(row: Row) -> str:
-    group = next((group for group in SECTIONS if row.name in SECTIONS[group]), None)
+    groups = {**GROUPS, "frameworks": FRAMEWORKS}
+    group = next((name for name in LAYOUTS if row.name in groups.get(name, ())), None)
     return group or ("training" if row.name.endswith(TRAIN) else "workloads")
 
 
@@ -84,15 +80,26 @@ def setup(report: BenchReport) -> str:
     return ", ".join([report.device, *versions])
 
 
-def table(headings: Sequence[str], lines: Iterable[Sequence[str]], rows: Sequence[Row]) -> str:
+def table(headings: list[str], lines: Iterable[list[str]], rows: Sequence[Row]) -> str:
     """In Markdown, followed by the reasons for what is missing from it."""
-    notes = [f"- `{remark.replace('`', '')}`" for remark in tables.remarks(rows)]
-    return "\n".join([markdown_table([headings, *lines]), *[""] * bool(notes), *notes])
+    return markdown([Section(table=[headings, *lines], remarks=tables.remarks(rows))])
 
 
 def ratio(row: Row, peer: str) -> str:
     entry = row.entry(peer)
     return f"{entry.speedup:.2f}" if row.passed and entry and entry.speedup else ""
+
+
+def own_time(row: Row) -> str:
+    return f"{row.ours.ms:.3g}" if row.passed and row.ours.ms else tables.status_of(row)
+
+
+def against_target(row: Row) -> list[str]:
+    """The floor, the goal, and which was reached."""
+    if not (target := row.target):
+        return [""] * 3
+    goal = f"{target.goal:g}" if target.goal else ""
+    return [f"{target.floor:g}", goal, target.status.replace("missed", "neither")]
 
 
 def mebibytes(entry: Entry | None) -> str:
@@ -112,23 +119,19 @@ def workloads(rows: Sequence[Row]) -> str:
     headings += ["Floor", "Goal", "Reached", "warpsmith MiB", "Inductor MiB"]
     limited = any(row.memory for row in rows)
     headings += ["Of Inductor's memory"] * limited
-    lines = []
-    for row in rows:
-        target = row.target
-        lines.append(
-            [
-                f"`{row.name}`",
-                ", ".join(row.emitters),
-                f"{row.ours.ms:.3g}" if row.passed and row.ours.ms else tables.status_of(row),
-                *(ratio(row, peer) for peer in peers),
-                f"{target.floor:g}" if target else "",
-                f"{target.goal:g}" if target else "",
-                target.status.replace("missed", "neither") if target else "",
-                mebibytes(row.ours),
-                mebibytes(row.entry("inductor")),
-                *[memory(row)] * limited,
-            ]
-        )
+    lines = [
+        [
+            f"`{row.name}`",
+            ", ".join(row.emitters),
+            own_time(row),
+            *(ratio(row, peer) for peer in peers),
+            *against_target(row),
+            mebibytes(row.ours),
+            mebibytes(row.entry("inductor")),
+            *[memory(row)] * limited,
+        ]
+        for row in rows
+    ]
     return table(headings, lines, rows)
 
 
@@ -138,41 +141,22 @@ def launches(rows: Sequence[Row]) -> str:
     lines = []
     for row in rows:
         peers = [entry.name for entry in row.entries if entry.is_peer and entry.ms]
-        target = row.target
-        lines.append(
-            [
-                f"`{row.name}`",
-                row.plan or "",
-                f"{row.ours.ms:.3g}" if row.passed and row.ours.ms else tables.status_of(row),
-                ", ".join(f"{TITLES.get(peer, peer)} {ratio(row, peer)}" for peer in peers),
-                f"{target.floor:g}" if target else "",
-                f"{target.goal:g}" if target and target.goal else "",
-                target.status.replace("missed", "neither") if target else "",
-                tables.busy_shares(row),
-            ]
-        )
+        speedups = ", ".join(f"{TITLES.get(peer, peer)} {ratio(row, peer)}" for peer in peers)
+        line = [f"`{row.name}`", row.plan or "", own_time(row), speedups]
+        lines.append([*line, *against_target(row), tables.busy_shares(row)])
     used = [at for at in range(len(headings)) if any(line[at] for line in lines)]
     return table([headings[at] for at in used], ([line[at] for at in used] for line in lines), rows)
 
 
 def communication(rows: Sequence[Row]) -> str:
     """A line for each peer. The floor holds against one of them."""
-    headings = [
-        "Row",
-        "warpsmith ms",
-        "Peer",
-        "Its ms",
-        "Speed-up",
-        "Time saved",
-        "Floor",
-        "Reached",
-    ]
+    headings = ["Row", "warpsmith ms", "Peer", "Its ms", "Speed-up", "Time saved"]
+    headings += ["Floor", "Reached"]
     lines = []
     for row in rows:
-        ours = f"{row.ours.ms:.3g}" if row.passed and row.ours.ms else tables.status_of(row)
         for peer in [entry for entry in row.entries if entry.is_peer] or [Entry("")]:
             saved = f"{1 - 1 / peer.speedup:.1%}" if row.passed and peer.speedup else ""
-            line = [f"`{row.name}`", ours, peer.name, f"{peer.ms:.3g}" if peer.ms else ""]
+            line = [f"`{row.name}`", own_time(row), peer.name, f"{peer.ms:.3g}" if peer.ms else ""]
             line += [ratio(row, peer.name), saved, "", ""]
             if row.target and row.target.peer == peer.name:
                 line[-2:] = f"{row.target.floor:g}", tables.REACHED[row.target.status].lower()
@@ -181,8 +165,12 @@ def communication(rows: Sequence[Row]) -> str:
     return "\n\n".join([table(headings, lines, rows), *chosen])
 
 
-LAYOUTS = dict.fromkeys(("launches", "runtime", "held_out", "frameworks"), launches)
-LAYOUTS["communication"] = communication
+# The page's tables of rows. Each but the first is named after the group that it shows.
+LAYOUTS = {
+    **dict.fromkeys(("workloads", "training", "depthwise", "train_models"), workloads),
+    **dict.fromkeys(("launches", "runtime", "held_out", "architectures", "frameworks"), launches),
+    "communication": communication,
+}
 
 
 def lengths(report: BenchReport) -> str:
@@ -205,32 +193,37 @@ def lengths(report: BenchReport) -> str:
     return f"![Throughput against length]({PICTURE})\n\n{study.convention}. In TFLOP/s:\n\n{body}"
 
 
-def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
+def studies(runs: Sequence[Run], curve: Path) -> dict[str, str]:
+    """The latest of each, except that the ladders of several runs are joined."""
     found: dict[str, str] = {}
+    climbed: dict[str, tuple[ladders.Ladder, Run]] = {}
+    for run in runs:
+        on_cpu = run.report.settings.device == "cpu"
+        for name, study in run.report.studies.items():
+            origins, shown = [(Row(name), run)], []
+            if name == ladders.NAME:
+                climbed |= {ladder.name: (ladder, run) for ladder in study.ladders}
+                origins = [(Row(ladder.name), origin) for ladder, origin in climbed.values()]
+                study = ladders.Study.of(ladder for ladder, _ in climbed.values())
+            elif name == serving.NAME and not on_cpu:
+                if not study.points:
+                    continue
+                plot.draw(dataclasses.replace(run.report, lengths=None), curve)
+                shown = [f"![Time to first token against cores]({CURVE})"]
+            if tabulate := STUDIES[name].markdown:
+                parts = caption(origins), *shown, tabulate(study)
+                found[name + " on a CPU" * on_cpu] = "\n\n".join(parts)
+    return found
+
+
+def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
+    found = studies(runs, picture.with_name(CURVE))
     rows = latest(runs, lambda report: report.rows)
     order = [name for group in GROUPS.values() for name in group]
     rows.sort(key=lambda pair: order.index(pair[0].name) if pair[0].name in order else len(order))
-    for name in ("workloads", *SECTIONS):
+    for name, layout in LAYOUTS.items():
         if measured := [(row, run) for row, run in rows if section_of(row) == name]:
-            layout = LAYOUTS.get(name, workloads)
             found[name] = f"{caption(measured)}\n\n{layout([row for row, _ in measured])}"
-    climbed = [(each, run) for run in runs for each in (run.report.ladders or Study()).ladders]
-    if climbed:
-        origins = {ladder.name: (Row(ladder.name), run) for ladder, run in climbed}
-        body = ladder_tables.markdown(Study.of(ladder for ladder, _ in climbed))
-        found["ladders"] = f"{caption(list(origins.values()))}\n\n{body}"
-    for run in [run for run in runs if run.report.counters][-1:]:
-        body = counter_records.markdown(run.report.counters)
-        found["counters"] = f"{caption([(Row('counters'), run)])}\n\n{body}"
-    for run in [run for run in runs if run.report.serving and run.report.serving.points][-1:]:
-        shown = f"![Time to first token against cores]({CURVE})"
-        body = serving_tables.markdown(run.report.serving)
-        found["serving"] = f"{caption([(Row('serving'), run)])}\n\n{shown}\n\n{body}"
-        plot.draw(dataclasses.replace(run.report, lengths=None), picture.with_name(CURVE))
-    for run in runs:
-        for name, study in run.report.studies.items():
-            body = f"{caption([(Row(name), run)])}\n\n{STUDIES[name].markdown(study)}"
-            found[name + " on a CPU" * (run.report.settings.device == "cpu")] = body
     times = [run.report.compile_time for run in runs if run.report.compile_time]
     if times and not (first := times[-1]).failure:
         found["first call"] = (

@@ -48,7 +48,7 @@ def test_under_torchrun(tmp_path, device):
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     assert json.loads(done.stdout) == json.loads((tmp_path / "out.json").read_text())
     assert done.stderr.count("overlap on DDP") == 1
-    found = BenchReport.read(tmp_path / "out.json").collectives
+    found = BenchReport.read(tmp_path / "out.json").studies["collectives"]
     assert (found.ranks, found.nodes, found.passed) == (2, 1, True)
     assert [case.call for case in found.cases] == CALLS
     assert all(each.verified and each.us for case in found.cases for each in case.contenders)
@@ -98,9 +98,9 @@ def with_faults(rank, folder):
 
 def test_all_ranks_learn_of_one_that_is_wrong_or_slow(tmp_path):
     (first, calls), (second, other_calls) = on_ranks(2, with_faults, tmp_path)
-    assert first.collectives == second.collectives and calls == other_calls
+    assert first.studies == second.studies and calls == other_calls
     assert [path.name for path in tmp_path.iterdir()] == ["0.json"]
-    ours, theirs = zip(*(case.contenders[:2] for case in first.collectives.cases))
+    ours, theirs = zip(*(case.contenders[:2] for case in first.studies["collectives"].cases))
     assert [each.verified for each in ours] == [True, False, False, True]
     assert all(each.verified for each in theirs) and ours[2].us >= 10_000
     assert not first.passed
@@ -117,7 +117,7 @@ def dying(rank, path):
 
 def test_a_dead_rank_is_named_and_the_earlier_cases_are_kept(tmp_path):
     assert on_ranks(2, dying, tmp_path / "out.json") == [False, DIED]
-    found = BenchReport.read(tmp_path / "out.json").collectives
+    found = BenchReport.read(tmp_path / "out.json").studies["collectives"]
     assert "rank 1 did not reach all_gather" in found.failure and len(found.cases) == 1
 
 
@@ -132,7 +132,7 @@ def as_on_gpus(rank, library):
         self.on_gpu, plain._replayed = True, lambda run: run
 
     Rank.__init__, plain.SMALL_SIZES, overlapped.SMALL_MODEL = narrow, (4096,), (3, 64, 64)
-    return measured("collectives").collectives
+    return measured("collectives").studies["collectives"]
 
 
 @pytest.mark.slow
@@ -159,7 +159,7 @@ def test_the_tables_of_a_run_on_one_shared_gpu():
         "all_reduce", "1.0 KiB", "peers one-shot", 1024, [*map(timed, times, times.values())]
     )
     found = Collectives(2, 1, 1, "NCCL", "bfloat16", "H100s", cases=[case])
-    report = BenchReport("H100", {}, SETTINGS, collectives=found)
+    report = BenchReport("H100", {}, SETTINGS, studies={"collectives": found})
     text = " ".join(shown(tables.of_report(report), 110).split())
     eager, graphed = text.split("in a CUDA graph")
     assert "one-shot 20.0 25.0 1.25x 5.00 / 4.00 21.0 / 26.0" in eager

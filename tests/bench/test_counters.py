@@ -1,11 +1,12 @@
 """The comparison with hardware counters, as far as it goes without any."""
 
 import pytest
-import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.bench import counter_records, counters
+from warpsmith.bench import counters
 from warpsmith.bench.counter_records import Case, Counters, StepSum
+from warpsmith.bench.records import Settings
+from warpsmith.bench.studies import STUDIES, Asked, Running
 from warpsmith.report import record
 
 TABLE = """==PROF== Connected to process 7
@@ -29,7 +30,7 @@ def test_readings_are_summed_for_each_case_and_judged():
     assert not Counters(True, cases, [StepSum("step", 1, 94, 100)]).passed
     cases[1].counted_flops = 6900
     assert not Counters(True, cases).passed
-    assert "NEITHER" in counter_records.markdown(Counters(True, cases))
+    assert "NEITHER" in STUDIES["counters"].markdown(Counters(True, cases))
 
 
 def test_a_missing_case_is_not_passed_over():
@@ -39,7 +40,9 @@ def test_a_missing_case_is_not_passed_over():
 
 @pytest.mark.slow
 def test_the_study_on_a_cpu():
-    study = counters.run(torch.device("cpu"), True, lambda line: None, 10)
+    settings = Settings("cpu", (), ())
+    study = counters.plan(settings, Asked())
+    counters.run(study, settings, Running(print, lambda: None, 10))
     assert [it.counted_flops for it in study.cases[3:]] == [2 * 512 * 256 * 7] * 3
     assert study.cases[0].counted_bytes == 2 * 4 * 64 * 2048
     assert "NVIDIA GPU" in study.unread and all(0 < it.ratio <= 1 for it in study.steps)

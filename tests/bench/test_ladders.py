@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from warpsmith.bench import suite, tables
 from warpsmith.bench.ladders import shallow, study
 from warpsmith.bench.ladders.contest import Contender, Contest, Problem
-from warpsmith.bench.ladders.records import PATHS, SHALLOW, STEP, STUDIES, Ladder, Rung, Study
+from warpsmith.bench.ladders.records import PARTS, PATHS, SHALLOW, STEP, Ladder, Rung, Study
 from warpsmith.bench.records import BenchReport, Settings
 from warpsmith.cli import app
 from warpsmith.report.terminal import plain
@@ -106,10 +106,13 @@ def test_the_truth_is_plain_sgd_and_no_unit_comes_near_zero(monkeypatch):
 
 
 def test_names_choose_ladders():
-    assert suite.select([], GPU).ladders == STUDIES["ladders"]
+    def ladders(chosen):
+        return tuple(ladder.name for ladder in chosen.studies.get("ladders", Study()).ladders)
+
+    assert ladders(suite.select([], GPU)) == PARTS["ladders"]
     chosen = suite.select(["shallow_ladder,causal"], GPU)
-    assert (chosen.names, chosen.ladders) == (("causal",), (SHALLOW,))
-    assert not suite.select(["lengths"], GPU).ladders and not suite.select([], CPU).ladders
+    assert (chosen.names, ladders(chosen)) == (("causal",), (SHALLOW,))
+    assert not ladders(suite.select(["lengths"], GPU)) and not ladders(suite.select([], CPU))
 
 
 def made_up(name, naive, last):
@@ -123,8 +126,9 @@ def test_the_three_ratios_reach_the_terminal_the_json_and_the_page(tmp_path):
     parts = [*depthwise, made_up(SHALLOW, 1.0, 1.0)], [made_up(STEP, 3, 2), made_up(SHALLOW, 1, 2)]
     files = [tmp_path / "first.json", tmp_path / "second.json"]
     for file, ladders in zip(files, parts):
-        file.write_text(BenchReport("H100", {}, GPU, ladders=Study.of(ladders)).to_json())
-    ratios = json.loads(files[1].read_text())["ladders"]["ratios"]
+        report = BenchReport("H100", {}, GPU, studies={"ladders": Study.of(ladders)})
+        file.write_text(report.to_json())
+    ratios = json.loads(files[1].read_text())["studies"]["ladders"]["ratios"]
     assert [(ratio["measured"], ratio["paper"]) for ratio in ratios] == [(1.5, 1.29), (0.5, 1.41)]
     shown = " ".join(plain(tables.of_report(BenchReport.read(files[0]))).split())
     assert "warp-tiled 4.00x 3.26x" in shown and "serial: no [compiler]" in shown
@@ -141,8 +145,8 @@ def test_the_command_runs_every_ladder(device):
     command = ["bench", "ladders", "--device", device, "--json", "--jobs", "3", "--seconds", "0.1"]
     result = CliRunner().invoke(app, command + ["--small"] * (device == "cpu"))
     assert result.exit_code == 0, result.output
-    found = json.loads(result.stdout)["ladders"]
-    assert tuple(ladder["name"] for ladder in found["ladders"]) == STUDIES["ladders"]
+    found = json.loads(result.stdout)["studies"]["ladders"]
+    assert tuple(ladder["name"] for ladder in found["ladders"]) == PARTS["ladders"]
     for rung in (rung for ladder in found["ladders"] for rung in ladder["rungs"]):
         assert (rung["verified"] and rung["ms"]) or (device == "cpu" and rung["skipped"]), rung
     assert [bool(ratio["measured"]) for ratio in found["ratios"]] == [device == "cuda"] * 3

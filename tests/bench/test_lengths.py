@@ -29,7 +29,7 @@ def test_tokens_and_width_are_constant():
 def test_names_choose_groups_and_the_study():
     forward, everything = suite.select(["forward"], GPU), suite.select([], GPU)
     assert (forward.names, forward.study) == (suite.GROUPS["forward"], None)
-    assert (len(everything.names), len(everything.points)) == (61, 42)
+    assert (len(everything.names), len(everything.points)) == (69, 42)
     narrowed = suite.select([], GPU, [64])
     assert (narrowed.names, len(narrowed.points)) == ((), 14)
 

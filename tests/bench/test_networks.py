@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.bench import suite
-from warpsmith.bench.networks import architectures, energy, in_pytorch, study, tables
+from warpsmith.bench.networks import architectures, energy, in_pytorch, study
 from warpsmith.bench.networks.records import GRAPH, NETWORKS, OURS, PYTORCH, XLA, Networks, Sizes
 from warpsmith.bench.records import BenchReport, Settings
-from warpsmith.bench.studies import Asked
+from warpsmith.bench.studies import STUDIES, Asked
 from warpsmith.cli import app
 
 CPU = torch.device("cpu")
@@ -88,7 +88,7 @@ def test_what_cannot_run_is_marked_with_its_reason(monkeypatch):
     planned = suite.select(["networks"], gpu, asked=Asked(device=True)).studies["networks"]
     waiting = {(c.device, c.contender) for c in planned.cells if c.reason == type(c).reason}
     assert waiting == {("cuda", PYTORCH)} and len(planned.cells) == 4 * 2 * 2 * 3
-    page = tables.markdown(planned)
+    page = STUDIES["networks"].markdown(planned)
     assert "GPU for TensorFlow, TensorFlow+XLA: TensorFlow is not installed" in page
     assert "CPU for PyTorch, TensorFlow, TensorFlow+XLA: only --device cuda" in page
     both = study.plan(gpu, Asked(plans=True))

@@ -12,7 +12,12 @@ import pytest
 
 from warpsmith.base.errors import InputError
 from warpsmith.bench import plot, suite, tables, targets
+from warpsmith.bench.advice.records import Advice
+from warpsmith.bench.collectives.records import Collectives
+from warpsmith.bench.counter_records import Counters
+from warpsmith.bench.ladders.records import Ladder, Study
 from warpsmith.bench.records import BenchReport, Entry, Lengths, Point, Row, Settings
+from warpsmith.bench.serving.records import Plan, Serving
 from warpsmith.report.optimize import KernelRecord
 from warpsmith.report.terminal import plain
 
@@ -155,8 +160,8 @@ def test_memory_is_held_to_a_share_of_inductors():
     assert with_memory("causal_train", 200, 100).memory is None
 
 
-def test_every_row_of_a_group_has_a_target():
-    without = {"causal_math", *suite.GROUPS["held_out"]}  # the ten are judged together
+def test_every_row_has_a_target_unless_its_group_is_judged_as_a_whole():
+    without = {"causal_math", *suite.GROUPS["held_out"], *suite.GROUPS["architectures"]}
     for name in {name for group in suite.GROUPS.values() for name in group} - without:
         assert row(name, inductor=1).target, name
 
@@ -179,13 +184,34 @@ def test_each_table_names_the_commits_of_its_own_rows(report, tmp_path):
     assert after.startswith(before.partition("<!-- figures: training")[0])
 
 
-def test_results_from_before_training_rows_still_load(report, tmp_path):
-    data = json.loads(report.to_json())
-    for each in (*data["rows"], *data["lengths"]["rows"]):
-        del each["memory"], each["weight_bytes"]
-    del data["collectives"]
-    (tmp_path / "old.json").write_text(json.dumps(data))
-    assert BenchReport.read(tmp_path / "old.json") == report
+def test_results_of_format_1_still_load(report, tmp_path):
+    """Four studies lay at the top, and the earliest rows knew nothing of memory."""
+    moved = {
+        "ladders": Study([Ladder("forward")]),
+        "counters": Counters(True, unread="no ncu"),
+        "serving": Serving(Plan(), failure="it hung"),
+        "collectives": Collectives(2, 1, 2, "nccl", "bfloat16", "H100"),
+    }
+    for names in ([], *([name] for name in moved)):
+        report.studies = {"advice": Advice("H200", False), **{name: moved[name] for name in names}}
+        data = json.loads(report.to_json())
+        assert data["format"] == 2
+        data |= {"format": 1, **{name: data["studies"].pop(name, None) for name in moved}}
+        for each in (*data["rows"], *data["lengths"]["rows"]):
+            del each["memory"], each["weight_bytes"]
+        (tmp_path / "old.json").write_text(json.dumps(data))
+        assert BenchReport.read(tmp_path / "old.json") == report
+
+
+def test_the_architectures_have_their_own_table(report, tmp_path):
+    names = suite.GROUPS["architectures"]
+    rows = [row(names[0], **{"kept cache": 0.5}), row(names[1], inductor=2)]
+    (tmp_path / "a").write_text(dataclasses.replace(report, rows=rows, lengths=None).to_json())
+    page = Path(shutil.copy(ROOT / "docs" / "benchmarks.md", tmp_path))
+    main = runpy.run_path(str(ROOT / "scripts" / "figures.py"))["main"]
+    main([f"{tmp_path / 'a'}@1", "--page", str(page)])
+    table = page.read_text().partition("figures: architectures")[2].partition("<!--")[0]
+    assert f"| `{names[0]}` | 1 | kept cache 0.50 |" in table and "Inductor 2.00" in table
 
 
 def test_communication_is_held_to_its_named_peer_and_not_the_fastest(report, tmp_path):

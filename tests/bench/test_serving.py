@@ -23,9 +23,10 @@ from typer.testing import CliRunner
 from warpsmith.analysis import cores
 from warpsmith.base.errors import Unsupported
 from warpsmith.bench.records import BenchReport, Settings
-from warpsmith.bench.serving import engine, ranks, study, tables
+from warpsmith.bench.serving import engine, ranks, study
 from warpsmith.bench.serving.clients import Request
 from warpsmith.bench.serving.records import Pair, Plan, Point, Serving, percentile
+from warpsmith.bench.studies import STUDIES, Asked, Running
 from warpsmith.cli import app
 
 hf = pytest.importorskip("transformers")
@@ -57,7 +58,7 @@ def test_time_outs_stay_in_the_percentiles():
     point = study._point(study._Condition(2), [(served, 3.0), (served, 5.0)])
     assert (point.requests, point.timeouts, point.median_ms, point.p99_ms) == (200, 4, 10, None)
     starved = Point(1, False, True, 200, 150, None, None, None, 0.9, 1.0)
-    page = tables.markdown(Serving(Plan(), points=[starved, point]))
+    page = STUDIES["serving"].markdown(Serving(Plan(), points=[starved, point]))
     assert "| 1 | shared | > 1,000 | > 1,000 | 150 | > 100.00x | > 1,000 | 90% | 1.0 |" in page
     assert "| 2 | shared | 10.0 | > 1,000 | 4 | 1.00x | 1.00 | - | 4.0 |" in page
 
@@ -69,7 +70,8 @@ def test_saved_results_reach_the_docs(tmp_path):
     ]
     pairs = [Pair(1, 50, 40.0, 650, 0.5, 9.0, [30.0, 8.0], [22.0, 0.1], [0.0, 0.5])]
     found = Serving(Plan(budgets=(2, 4)), points=points, pairs=pairs)
-    saved.write_text(BenchReport("H100", {}, Settings("cuda", (), ()), serving=found).to_json())
+    report = BenchReport("H100", {}, Settings("cuda", (), ()), studies={"serving": found})
+    saved.write_text(report.to_json())
     page = Path(shutil.copy(root / "docs" / "benchmarks.md", tmp_path))
     runpy.run_path(str(root / "scripts" / "figures.py"))["main"]([f"{saved}@a", f"--page={page}"])
     assert "| 2 | shared | 60.0 | > 1,000 | 0 | 3.00x |" in page.read_text()
@@ -155,8 +157,8 @@ def test_the_whole_study(folder, device, tmp_path):
     arguments += ["--device", device, "--plot", picture, "--json"]
     result = CliRunner().invoke(app, list(map(str, arguments)))
     assert result.exit_code == 0, result.output
-    found = BenchReport.read(saved).serving
-    assert json.loads(result.stdout)["serving"]["plan"]["window"] == 24  # the model's positions
+    found = BenchReport.read(saved).studies["serving"]
+    assert json.loads(result.stdout)["studies"]["serving"]["plan"]["window"] == 24  # its positions
     assert [(p.cores, p.reserved, p.loaded, p.requests) for p in found.points] == [
         (1, False, True, 10), (2, False, True, 10), (2, True, True, 10), (2, False, False, 10),
     ]  # fmt: skip
@@ -168,8 +170,9 @@ def test_the_whole_study(folder, device, tmp_path):
 
 @pytest.mark.slow
 def test_an_engine_that_cannot_start_ends_the_study(folder):
-    plan = study.plan(Settings("cpu", (), (), small=True), str(folder), [1])
+    settings = Settings("cpu", (), (), small=True)
+    plan = study.plan(settings, Asked(model=str(folder), budgets=[1])).plan
     found = Serving(dataclasses.replace(plan, window=25))
-    study.run(found, "cpu", print, lambda: None, timeout=300)
+    study.run(found, settings, Running(print, lambda: None, timeout=300))
     assert "IndexError" in found.failure and not found.points
-    assert not BenchReport("cpu", {}, Settings("cpu", (), ()), serving=found).passed
+    assert not BenchReport("cpu", {}, settings, studies={"serving": found}).passed

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -87,6 +88,7 @@ def test_no_verified_plan_is_exit_code_1(tmp_path):
         ("optimize --small --plans fastest", "unknown plan 'fastest'"),
         ("optimize --small --dtype int8", "unknown dtype 'int8'"),
         ("optimize --small --save no/such/plan", "there is no folder"),
+        pytest.param(f"optimize --small --save {'x' * 300}", "name too long", id="a long name"),
         ("compile causal --target h1000", "unknown target 'h1000'"),
         ("compile causal --show ptx", "unknown stage 'ptx'"),
         ("bench casual", "unknown workload 'casual'"),
@@ -105,6 +107,24 @@ def test_bad_input_is_one_line_and_exit_code_2(line, words):
     assert (result.exit_code, result.stdout) == (2, "")
     assert words in result.stderr
     assert len(result.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("optimize absent.py --save", "plan.json"),
+        ("optimize absent.py --html", "page.html"),
+        ("profile absent.py --html", "page.html"),
+        ("profile causal --small --save", "trace.json"),
+        ("bench --plot", "lengths.svg"),
+    ],
+)
+def test_a_read_only_folder_is_refused_before_any_work(line, name, tmp_path, monkeypatch):
+    access = os.access  # root may write anywhere, so the folder's mode would not do
+    monkeypatch.setattr(os, "access", lambda at, *how: at != tmp_path and access(at, *how))
+    result = call(line, tmp_path / name)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "its folder is read-only" in result.stderr and not any(tmp_path.iterdir())
 
 
 def test_compile_writes_triton_for_a_gpu_that_is_not_here(tmp_path):

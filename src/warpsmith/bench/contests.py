@@ -24,9 +24,8 @@ class Contest:
     model: Function
     inputs: Any
     ours: Callable[[], Function]
-    rival: Callable[[], Function] | None = None  # a peer of this row alone
+    peers: Mapping[str, Callable[[], Function]] = field(default_factory=dict)  # of this row alone
     working: Callable[[], float] | None = None  # the share of our kernels' time that is not waiting
-    beside: Mapping[str, Callable[[], Function]] = field(default_factory=dict)  # more such peers
     plan: Callable[[], str] | None = None  # what warpsmith chose, once `ours` is built
 
 
@@ -44,7 +43,7 @@ def _resident(request: Request) -> Contest:
             return chains(pairs)
 
     call = functools.partial(inside, pairs)
-    return Contest(chains, (pairs,), lambda: inside, None, lambda: _working(request, call))
+    return Contest(chains, (pairs,), lambda: inside, working=lambda: _working(request, call))
 
 
 def _working(request: Request, call: Callable[[], object]) -> float:
@@ -64,7 +63,7 @@ def _replay(request: Request, fuse: bool) -> Contest:
         return replayed(block.record(small_op_chain, *rooms, fuse=fuse), rooms)
 
     return Contest(
-        small_op_chain, inputs, ours, None, lambda: _working(request, lambda: ours()(*inputs))
+        small_op_chain, inputs, ours, working=lambda: _working(request, lambda: ours()(*inputs))
     )
 
 
@@ -82,7 +81,7 @@ def _inception(request: Request) -> Contest:
         plan = runner.plan.sibling(runner.plan.name.replace(STREAMS, GRAPH))
         return module.wrap(runner.model, plan, runner.report)
 
-    return Contest(loaded.model, loaded.inputs, ours, one_stream)
+    return Contest(loaded.model, loaded.inputs, ours, {"one stream": one_stream})
 
 
 def _loop(
@@ -123,7 +122,7 @@ def _loop(
 
         return run
 
-    return Contest(plain, (state,), ours, read_by_host)
+    return Contest(plain, (state,), ours, {"host reads": read_by_host})
 
 
 def _assign(held: Any, new: Any) -> None:
@@ -188,28 +187,28 @@ def _prefetch(request: Request) -> Contest:
 
 def _exchange(request: Request) -> Contest:
     ways = exchange.Exchange(request.device)
-    ours, rival, beside = ways.issued_by_gpu, ways.driven_by_host, {"one graph": ways.in_one_graph}
-    return Contest(exchange.plain, (ways.shares,), ours, rival, beside=beside)
+    peers = {"host-driven": ways.driven_by_host, "one graph": ways.in_one_graph}
+    return Contest(exchange.plain, (ways.shares,), ways.issued_by_gpu, peers)
 
 
 def _transfers(request: Request) -> Contest:
     schedule = transfers.Schedule(request)
-    names = transfers.FOUND, transfers.IN_SEQUENCE, transfers.PRIORITY
-    ours, rival, priority = (functools.partial(schedule.contender, name) for name in names)
-    beside = {transfers.PRIORITY: priority}
+    ours = functools.partial(schedule.contender, transfers.FOUND)
+    names = transfers.IN_SEQUENCE, transfers.PRIORITY
+    peers = {name: functools.partial(schedule.contender, name) for name in names}
 
     def plan() -> str:
         return str(schedule.settings[transfers.FOUND])
 
-    return Contest(transfers.plain, schedule.inputs, ours, rival, beside=beside, plan=plan)
+    return Contest(transfers.plain, schedule.inputs, ours, peers, plan=plan)
 
 
 def _trees(request: Request) -> Contest:
     row = trees.Trees(request)
-    return Contest(row.theirs, (row.x,), row.ours, lambda: row.theirs, plan=row.plan)
+    return Contest(row.theirs, (row.x,), row.ours, {"xgboost": lambda: row.theirs}, plan=row.plan)
 
 
-# For each: how it is built, and its peers. One with a name of its own is the `rival`, or `beside`.
+# For each: how it is built, and the names of its peers, which are its own or among the usual ones.
 Contests = dict[str, tuple[Callable[[Request], Contest], tuple[str, ...]]]
 RUNTIME: Contests = {
     "inception_streams": (_inception, ("eager", "one stream")),

@@ -3,16 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rich.console import Group, RenderableType
-
-from warpsmith.report import terminal
+from warpsmith.bench.sections import Section
 from warpsmith.report.profile import Ceilings
 
 NAME = "counters"
 WORK_TOLERANCE = 0.15
 TIME_TOLERANCE = 0.05
-
-Table = list[list[str]]  # the headings first
 
 
 @dataclass
@@ -70,26 +66,7 @@ class Counters:
         return agrees and (adds_up or not self.on_gpu)
 
 
-def render(study: Counters) -> RenderableType:
-    parts: list[RenderableType] = []
-    for title, (headings, *rows) in _sections(study):
-        parts += [terminal.text(f"\n{title}", "bold")]
-        parts += [terminal.table(headings, rows, right=headings[1:])]
-    if study.unread:
-        parts.append(terminal.text(f"No counters were read: {study.unread}", "yellow"))
-    return Group(*parts)
-
-
-def markdown(study: Counters) -> str:
-    parts = []
-    for title, table in _sections(study):
-        parts += [f"{title}:", terminal.markdown_table(table)]
-    if study.unread:
-        parts.append(f"No counters were read: `{study.unread.replace('`', '')}`")
-    return "\n\n".join(parts)
-
-
-def _sections(study: Counters) -> Iterator[tuple[str, Table]]:
+def sections(study: Counters) -> Iterator[Section]:
     table = [["", "ms", "MB", "ncu's", "ratio", "GFLOP", "ncu's", "ratio", "within 15%"]]
     for case in study.cases:
         of_bytes, of_flops = (_number(ratio, 1, 3) for ratio in case.ratios)
@@ -98,12 +75,13 @@ def _sections(study: Counters) -> Iterator[tuple[str, Table]]:
         verdict = "-" if study.unread else ", ".join(case.agreeing) or "NEITHER"
         time = _number(case.time_us, 1e3, 3)
         table.append([case.name, time, *moved, of_bytes, *done, of_flops, verdict])
-    yield "Counted work beside Nsight Compute's readings", table
+    unread = [f"No counters were read: {study.unread}"] if study.unread else []
+    yield Section("Counted work beside Nsight Compute's readings", table, table[0][1:], unread)
     table = [["", "rows", "their ms", "step's ms", "ratio"]]
     for step in study.steps:
         times = [_number(it, 1e3, 3) for it in (step.operations_us, step.step_us)]
         table.append([step.name, str(step.rows), *times, f"{step.ratio:.3f}"])
-    yield "The sum of the operations' times beside the step's", table
+    yield Section("The sum of the operations' times beside the step's", table, table[0][1:])
 
 
 def _number(value: float | None, unit: float, digits: int) -> str:

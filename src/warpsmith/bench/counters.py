@@ -22,6 +22,8 @@ from torch.nn import functional
 from warpsmith.analysis import ceilings, live
 from warpsmith.base.errors import Unsupported
 from warpsmith.bench.counter_records import Case, Counters, StepSum
+from warpsmith.bench.records import Settings
+from warpsmith.bench.studies import Asked, Running
 from warpsmith.measure import gradients, memory
 from warpsmith.measure.timing import time_interleaved
 
@@ -39,9 +41,13 @@ _NO_ARITHMETIC = ("copy", "softmax")  # an exponential is one operation, and man
 _STEPS = 5
 
 
-def run(device: torch.device, small: bool, say: Callable[[str], None], timeout: float) -> Counters:
-    study = Counters(device.type == "cuda")
-    small = small or not study.on_gpu
+def plan(settings: Settings, asked: Asked) -> Counters:
+    return Counters(torch.device(settings.device).type == "cuda")
+
+
+def run(study: Counters, settings: Settings, running: Running) -> None:
+    device, say = torch.device(settings.device), running.say
+    small = settings.small or not study.on_gpu
     for name, call in _cases(device, small):
         say(f"counters: {name}")
         study.cases.append(_counted(name, call))
@@ -54,10 +60,9 @@ def run(device: torch.device, small: bool, say: Callable[[str], None], timeout: 
     study.ceilings = ceilings.measure(device, units)
     try:
         say("counters: Nsight Compute")
-        add_readings(study.cases, _read_counters(device, small, timeout))
+        add_readings(study.cases, _read_counters(device, small, running.timeout))
     except Unsupported as why:
         study.unread = str(why)
-    return study
 
 
 def add_readings(cases: list[Case], table: str) -> None:

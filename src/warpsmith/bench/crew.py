@@ -10,7 +10,6 @@ from concurrent import futures
 from warpsmith.bench import jobs, rows
 from warpsmith.bench.records import OURS, Point, Row, Settings
 from warpsmith.bench.worker import Turn, Worker, WorkerError
-from warpsmith.programs.models import MODELS
 
 _ROWS_A_WORKER = 3  # whose inputs are in memory at once
 
@@ -50,8 +49,7 @@ class Crew:
         self.closing = True
         while futures.wait(self.running, timeout=0.1).not_done:  # the run was interrupted
             for worker in self.workers:
-                if process := worker.process:
-                    process.kill()
+                worker.kill()
         with self.pool:
             list(self.pool.map(Worker.close, self.workers))
 
@@ -101,7 +99,7 @@ def _leaders(cases: Sequence[rows.Case]) -> set[rows.Case]:
 def deal(cases: Sequence[rows.Case], size: int) -> list[list[rows.Case]]:
     """The slowest cases go to the first workers, which get fewer and have the right of way."""
     leaders = _leaders(cases)
-    ranked = sorted(cases, key=lambda case: (case not in MODELS, case not in leaders))
+    ranked = sorted(cases, key=lambda case: (case not in rows.WHOLE_MODELS, case not in leaders))
     shares = [[case] for case in ranked[:size]]
     for n, case in enumerate(ranked[size:]):
         shares[-1 - n % size].append(case)

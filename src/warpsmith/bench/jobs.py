@@ -16,7 +16,6 @@ from warpsmith.bench import rows
 from warpsmith.bench.records import Row, Settings
 from warpsmith.bench.worker import Link
 from warpsmith.measure import memory, turns
-from warpsmith.programs.models import MODELS
 
 _matches: dict[rows.Case, rows.Match] = {}
 
@@ -65,7 +64,7 @@ def _match(order: Order, link: Link) -> Iterator[rows.Match]:
             stack.enter_context(turns.sharing(link.switch, device))
             # Or a backward graph would be compiled in mid-step, while its process has the turn.
             stack.enter_context(autograd.patch(force_non_lazy_backward_lowering=True))
-            if order.case not in (*MODELS, "inception_streams"):
+            if not _matches[order.case].problem.is_model:
                 _give_way()
                 # A few kernels do not repay a pool of processes.
                 stack.enter_context(inductor.patch(compile_threads=1))

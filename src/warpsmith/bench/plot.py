@@ -7,6 +7,7 @@ from typing import Any
 from warpsmith.base.errors import InputError
 from warpsmith.bench.records import OURS, TITLES, BenchReport, Lengths
 from warpsmith.bench.serving import tables as serving
+from warpsmith.bench.serving.records import NAME as SERVING
 from warpsmith.report import pictures
 from warpsmith.report.pictures import require
 
@@ -38,8 +39,8 @@ def draw(report: BenchReport, path: Path) -> None:
     require(path)
     if report.lengths and report.lengths.contenders:
         drawn = functools.partial(figure, report.lengths)
-    elif report.serving and report.serving.points:
-        drawn = functools.partial(serving.figure, report.serving)
+    elif (served := report.studies.get(SERVING)) and served.points:
+        drawn = functools.partial(serving.figure, served)
     else:
         raise InputError("these results have nothing to draw: run `warpsmith bench lengths`")
     pictures.save(lambda: drawn(report.device), path, _SETTINGS)

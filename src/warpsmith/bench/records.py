@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from warpsmith.base.errors import InputError
-from warpsmith.bench.collectives.records import Collectives
-from warpsmith.bench.counter_records import Counters
-from warpsmith.bench.ladders.records import Study
-from warpsmith.bench.serving.records import Serving
 from warpsmith.bench.studies import STUDIES
 from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
+FORMAT = 2
+_AT_THE_TOP = (
+    "ladders",
+    "counters",
+    "serving",
+    "collectives",
+)  # the studies that format 1 had there
 OURS = "warpsmith"
 TRAIN = "_train"  # ends the name of a row that times forward plus backward
 TITLES = {
@@ -200,25 +203,16 @@ class BenchReport:
     lengths: Lengths | None = None
     compile_time: CompileTime | None = None
     seconds: float = 0.0
-    ladders: Study | None = None
-    serving: Serving | None = None
-    counters: Counters | None = None
-    collectives: Collectives | None = None
     studies: dict[str, Any] = field(default_factory=dict)  # the records of those in STUDIES
 
     @property
     def passed(self) -> bool:
         compiled = self.compile_time is None or not self.compile_time.failure
         studied = self.lengths.rows if self.lengths else []
-        climbed = self.ladders is None or self.ladders.passed
-        served = self.serving is None or not self.serving.failure
-        others = (self.counters, self.collectives, *self.studies.values())
-        if not all(study.passed for study in others if study):
-            return False
-        return compiled and climbed and served and all(r.passed for r in (*self.rows, *studied))
+        return compiled and all(it.passed for it in (*self.rows, *studied, *self.studies.values()))
 
     def to_json(self) -> str:
-        return record.to_json(self)
+        return record.to_json({"format": FORMAT, **record.to_data(self)})
 
     @staticmethod
     def read(path: Path) -> "BenchReport":
@@ -230,11 +224,13 @@ class BenchReport:
             raise InputError(f"{path} is not JSON: {error}") from None
         if not isinstance(data, dict) or not {"format", "rows"} <= data.keys():
             raise InputError(f"{path} was not written by `warpsmith bench`")
-        if data["format"] != record.FORMAT:
+        if data["format"] not in (1, FORMAT):
             raise InputError(
-                f"{path} has format {data['format']!r}, and this version reads {record.FORMAT}"
+                f"{path} has format {data['format']!r}, and this version reads up to {FORMAT}"
             )
         report = record.from_data(BenchReport, data, str(path))
+        if data["format"] == 1:
+            report.studies |= {name: data[name] for name in _AT_THE_TOP if data.get(name)}
         for name, stored in report.studies.items():
             if name not in STUDIES:
                 raise InputError(f"{path} holds the study {name!r}, which this version lacks")

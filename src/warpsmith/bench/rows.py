@@ -1,6 +1,5 @@
 """The work of one row: building its contenders, checking them, and timing them in turns."""
 
-import collections
 import contextlib
 import functools
 import re
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from warpsmith.bench import lengths, peers
+from warpsmith.bench import generating, lengths, peers
 from warpsmith.bench.contests import CONTESTS, Contest
 from warpsmith.bench.peers import Function
 from warpsmith.bench.records import OURS, TRAIN, Entry, Point, Row, Settings
@@ -23,13 +22,13 @@ from warpsmith.compiler.steps import KernelInfo
 from warpsmith.measure import chance, gradients, memory, state, trees, turns
 from warpsmith.measure.timing import time_interleaved
 from warpsmith.measure.verify import Verdict, Verifier
-from warpsmith.planner import search
+from warpsmith.planner import plans, search
 from warpsmith.planner.split import split_time
 from warpsmith.programs import examples, loader
 from warpsmith.programs.models import MODELS
 from warpsmith.programs.request import Request, one_line
 from warpsmith.programs.workloads import WORKLOADS
-from warpsmith.report.optimize import KernelRecord, LeftRecord
+from warpsmith.report.optimize import KernelRecord
 
 Case = str | Point  # a built-in example, or a point of the study of lengths
 Say = Callable[[str], None]
@@ -39,6 +38,7 @@ _FROM_PYTORCH = "warpsmith from PyTorch"
 TRAINED = {name + TRAIN: name for name in WORKLOADS if name != "nearest_centroid"}
 # They go through `optimize`, as whole models do, and their peers include CUDA graphs.
 LAUNCH_BOUND = ("small_op_chain", "lstm_steps", "shallow_net_train", "bert_b1_s128", "resnet18_b1")
+WHOLE_MODELS = (*MODELS, *generating.ROWS)
 _NO_ROOM = re.compile("out of memory|does not fit in memory")
 _MODEL_BUDGET = 3600.0  # so that no plan is skipped
 
@@ -51,6 +51,7 @@ class Problem:
     device: torch.device
     training: bool = False
     contest: Contest | None = None
+    generation: generating.Generation | None = None
 
     @staticmethod
     def load(case: Case, settings: Settings) -> "Problem":
@@ -63,7 +64,12 @@ class Problem:
             torch.manual_seed(0)
             contest = CONTESTS[case][0](Request(device, small=settings.small))
             return Problem(contest.model, contest.inputs, None, device, contest=contest)
-        loaded = loader.load(TRAINED.get(case, case), Request(device, small=settings.small))
+        example = (TRAINED | generating.ROWS).get(case, case)
+        loaded = loader.load(example, Request(device, small=settings.small))
+        if case in generating.ROWS:
+            assert isinstance(loaded.inputs, dict)
+            steps = generating.Generation(loaded.model, loaded.inputs["input_ids"], settings.small)
+            return Problem(loaded.model, loaded.inputs, None, device, generation=steps)
         if case == examples.MATH:  # held to the PyTorch spelling, not to its own reference
             assert isinstance(loaded.inputs, dict)
             inputs = tuple(loaded.inputs.values())
@@ -72,6 +78,10 @@ class Problem:
             marked = gradients.marked(loaded.inputs, gradients.float_inputs(loaded.inputs))
             return Problem(loaded.model, marked, None, device, training=True)
         return Problem(loaded.model, loaded.inputs, None, device, case.endswith(TRAIN))
+
+    @property
+    def is_model(self) -> bool:
+        return isinstance(self.model, torch.nn.Module)
 
     def verifier(self, draws: int | None = None) -> Verifier:
         wanted = gradients.marked_inputs(self.inputs) if self.training else None
@@ -111,6 +121,8 @@ def workload_of(case: Case) -> str:
 def peers_of(case: Case, settings: Settings) -> list[str]:
     if case in CONTESTS:
         return list(CONTESTS[case][1])
+    if case in generating.ROWS:
+        return list(generating.PEERS)
     device = torch.device(settings.device)
     usual = peers.defaults(device, isinstance(case, Point))
     if case in LAUNCH_BOUND and device.type == "cuda":
@@ -130,7 +142,7 @@ class Match:
         self.case, self.settings, self.say = case, settings, say
         self.problem = Problem.load(case, settings)
         self.row = empty_row(case)
-        weights = state.owned_tensors(self.problem.model).values() if case in MODELS else ()
+        weights = state.owned_tensors(self.problem.model).values() if self.problem.is_model else ()
         self.row.weight_bytes = sum({id(tensor): tensor.nbytes for tensor in weights}.values())
         ours = [OURS, _FROM_PYTORCH] if self.problem.kernel else [OURS]
         self.entries = {name: Entry(name, is_peer=False) for name in ours}
@@ -197,8 +209,7 @@ class Match:
         except peers.NotInstalled as error:
             entry.skipped = str(error)
         except Exception as error:
-            inner = getattr(error, "inner_exception", error)
-            entry.failure = "out of memory" if memory.is_out_of_memory(error) else one_line(inner)
+            entry.failure = "out of memory" if memory.is_out_of_memory(error) else one_line(error)
             self.functions.pop(name, None)
             if not entry.is_peer:
                 traceback.print_exc()
@@ -212,6 +223,9 @@ class Match:
             self.functions[name] = build()
             with turns.held(name not in peers.BUILT_ON_FIRST_CALL):
                 entry.first_call_seconds = self.problem.seconds(self.functions[name])
+                # A kept cache is compiled for in the second call, and captured in the third.
+                for _ in range(2 if self.problem.generation else 0):
+                    self.problem.seconds(self.functions[name])
 
     def _peer(self, peer: str) -> None:
         problem = self.problem
@@ -220,8 +234,8 @@ class Match:
                 entry.skipped = lengths.room_for(peer, self.row.point, problem.device)
             if entry.skipped or entry.failure:
                 return
-        if problem.contest and problem.contest.rival and peer not in peers.NAMES:
-            return self._enter(peer, problem.contest.beside.get(peer, problem.contest.rival))
+        if (own := problem.contest or problem.generation) and peer in own.peers:
+            return self._enter(peer, own.peers[peer])
         arguments = peer, workload_of(self.case), problem.model, problem.inputs
         self._enter(peer, functools.partial(peers.build, *arguments))
 
@@ -230,7 +244,7 @@ class Match:
             self._enter(OURS, contest.ours)
             self.row.plan = contest.plan() if contest.plan and OURS in self.functions else None
             return
-        if self.case in MODELS or self.case in LAUNCH_BOUND:
+        if self.problem.is_model or self.case in LAUNCH_BOUND:
             return self._optimize()
         function, backend = from_pytorch(self.problem, self.settings)
         if self.problem.kernel:
@@ -241,8 +255,7 @@ class Match:
             return
         self._enter(OURS, lambda: function)
         self.row.kernels = [_record(k) for region in backend.regions for k in region.kernels()]
-        left = collections.Counter((it.operation, it.reason, it.source) for it in backend.left)
-        self.row.left = [LeftRecord(*key, count) for key, count in left.items()]
+        self.row.left = plans.left_by(backend)
 
     def _optimize(self) -> None:
         with self._attempt(OURS) as entry:
@@ -253,20 +266,26 @@ class Match:
                 problem.inputs,
                 _MODEL_BUDGET,
                 self.say,
-                names if self.case in MODELS else ["warpsmith"],
+                names if problem.is_model else ["warpsmith"],
                 problem.training,
                 add_graphs=True,
             )
             report = fast.warpsmith_report
             plan = report.plan(report.chosen or "")
             entry.first_call_seconds, entry.verified = plan.compile_seconds, plan.verified
-            entry.verdict = "; ".join(
+            notes = [
                 f"{each.name}: {each.reason or f'verified, {each.ms:.3g} ms'}"
                 for each in report.plans
-            )
-            entry.verdict = "; ".join([entry.verdict, *report.notes])
+            ]
+            running = fast._warpsmith.plan
+            if generation := problem.generation:  # `optimize` has seen the prompt alone
+                entry.verified = None
+                self._enter(OURS, lambda: generation.static(fast))
+                if running.captured:
+                    notes += [f"not captured: {why}" for why in running.captured.reasons]
+            entry.verdict = "; ".join([*notes, *report.notes])
             self.row.plan, self.row.left = plan.name, plan.left
-            self.graph_bytes = sum(each.bytes for each in plan.captures)
+            self.graph_bytes = sum(each.bytes for each in running.captures())
             self.row.kernels = [kernel for region in plan.regions for kernel in region.kernels]
 
     def _time(self) -> None:
@@ -324,6 +343,8 @@ class Match:
             return problem.verifier(draws=0)
 
         def judge(name: str, function: Function) -> Verdict:
+            if problem.generation:
+                return problem.generation.check(function)
             if name == "reduce-overhead":  # its next call overwrites a result
                 function = _copying(function)
             if name != OURS or problem.contest:
@@ -342,7 +363,7 @@ class Match:
             try:
                 verdict = judge(name, self.functions[name])
                 entry.verified = None if verdict.out_of_memory else verdict.ok
-                entry.verdict = str(verdict)
+                entry.verdict = "; ".join(filter(None, [str(verdict), entry.verdict]))
             except Exception as error:
                 entry.verdict = f"it could not be checked: {one_line(error)}"
             if name == OURS and entry.verified is None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -14,23 +13,19 @@ from typing import Any
 import torch
 
 import warpsmith
-from warpsmith.base import files
+from warpsmith.base import affinity, files
 from warpsmith.base.errors import InputError
-from warpsmith.bench import counters, jobs, lengths, rows, studies, targets
-from warpsmith.bench.collectives.records import NAMES as ON_RANKS
+from warpsmith.bench import generating, jobs, lengths, rows, studies, targets
 from warpsmith.bench.contests import COMMUNICATION, CONTESTS, NEED_NVIDIA, RUNTIME
-from warpsmith.bench.counter_records import NAME as COUNTERS
 from warpsmith.bench.crew import Crew
-from warpsmith.bench.ladders import study as ladders
-from warpsmith.bench.ladders.records import STUDIES
+from warpsmith.bench.ladders.records import NAME as LADDERS
 from warpsmith.bench.records import BenchReport, CompileTime, Lengths, Point, Row, Settings
-from warpsmith.bench.serving import study as serving
 from warpsmith.bench.serving.records import NAME as SERVING
-from warpsmith.bench.serving.records import Plan, Serving
+from warpsmith.bench.studies import STUDIES
 from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.measure import devices
 from warpsmith.programs import examples
-from warpsmith.programs.models import HELD_OUT, MODELS
+from warpsmith.programs.models import ARCHITECTURES, HELD_OUT
 
 GROUPS = {
     "forward": (
@@ -52,6 +47,9 @@ GROUPS = {
     "runtime": tuple(RUNTIME),
     "communication": tuple(COMMUNICATION),
     "held_out": tuple(HELD_OUT),
+    "architectures": (
+        *generating.ROWS, *(name for name in ARCHITECTURES if name not in generating.ROWS.values()),
+    ),
 }  # fmt: skip
 CPU_ROWS = ("causal_f32", examples.MATH)
 PLANS = ("warpsmith+inductor", "warpsmith")
@@ -63,9 +61,6 @@ class Selection:
     names: tuple[str, ...]
     study: Lengths | None = None
     points: Sequence[Point] = ()
-    ladders: tuple[str, ...] = ()
-    serving: Plan | None = None
-    counters: bool = False
     studies: dict[str, Any] = field(default_factory=dict)  # by name, the records to fill
 
 
@@ -84,41 +79,36 @@ def select(
     head_sizes: Sequence[int] = (),
     chosen_lengths: Sequence[int] = (),
     to_draw: bool = False,
-    model: str | None = None,
-    budgets: Sequence[int] = (),
     asked: studies.Asked | None = None,
 ) -> Selection:
     """With no names: the study if it was narrowed or is to be drawn, or else the device's suite."""
-    whole_runs = (lengths.NAME, *STUDIES, SERVING, COUNTERS, *studies.STUDIES, *ON_RANKS)
-    known = (*GROUPS, *whole_runs, *examples.NAMES, *rows.TRAINED, *CONTESTS)
-    names = choose("workload", names, known)
-    if apart := [name for name in names if name in ON_RANKS]:
-        raise InputError(f"{apart[0]} runs under torchrun, and goes with no other name")
+    asked = asked or studies.Asked()
+    of_rows = (*examples.NAMES, *rows.TRAINED, *generating.ROWS, *CONTESTS)
+    names = choose("workload", names, (*GROUPS, lengths.NAME, *studies.NAMES, *of_rows))
+    for name in names:
+        if name in studies.NAMES and not STUDIES[studies.NAMES[name]].module:
+            raise InputError(f"{name} runs under torchrun, and goes with no other name")
     unfit = NEED_NVIDIA if settings.device == "cpu" or torch.version.hip else ()
     if named := [name for name in names if name in unfit]:
         raise InputError(f"{named[0]} needs an NVIDIA GPU")
-    if (model or budgets) and SERVING not in names:
+    if (asked.model or asked.budgets) and SERVING not in names:
         raise InputError(f"--model and --cores need {SERVING!r} among the names")
-    served = serving.plan(settings, model, budgets) if SERVING in names else None
-    if head_sizes or chosen_lengths or (to_draw and not served):
+    if head_sizes or chosen_lengths or (to_draw and SERVING not in names):
         if names and lengths.NAME not in names:
             raise InputError(f"--heads, --lengths and --plot need {lengths.NAME!r} among the names")
         names = names or (lengths.NAME,)
     elif not names:
         whole = settings.device != "cpu" or settings.small
         names = (*GROUPS, lengths.NAME) if whole else CPU_ROWS
-        names += ("ladders",) * (settings.device != "cpu")
-    climbs = tuple(dict.fromkeys(each for name in names for each in STUDIES.get(name, ())))
-    counted = COUNTERS in names
+        names += (LADDERS,) * (settings.device != "cpu")
+    wanted, asked = set(map(studies.NAMES.get, names)), dataclasses.replace(asked, names=names)
     planned = {
-        name: studies.STUDIES[name].runner().plan(settings, asked or studies.Asked())
-        for name in names
-        if name in studies.STUDIES
+        name: study.runner().plan(settings, asked)
+        for name, study in STUDIES.items()
+        if name in wanted
     }
-    names = [name for name in names if name not in (*STUDIES, SERVING, COUNTERS, *planned)]
-    single = [each for name in names if name != lengths.NAME for each in GROUPS.get(name, [name])]
-    single = [name for name in single if name not in unfit]
-    chosen = Selection(tuple(dict.fromkeys(single)), None, (), climbs, served, counted, planned)
+    single = (each for name in names for each in GROUPS.get(name, [name]) if each not in unfit)
+    chosen = Selection(tuple(dict.fromkeys(it for it in single if it in of_rows)), studies=planned)
     if lengths.NAME not in names:
         return chosen
     study, points = lengths.plan(settings, head_sizes, chosen_lengths)
@@ -146,9 +136,10 @@ def run(
             files.write_text(output, report.to_json() + "\n")
 
     save()
-    others = (*MODELS, *rows.TRAINED, *rows.LAUNCH_BOUND, *CONTESTS)
+    others = (*rows.WHOLE_MODELS, *rows.TRAINED, *rows.LAUNCH_BOUND, *CONTESTS)
     single = [name for name in selection.names if compile_time and name not in others]
-    size = min(workers or _usual_workers(device), max(len(selection.names), len(selection.points)))
+    workers = workers or _usual_workers(device)
+    size = min(workers, max(len(selection.names), len(selection.points)))
     with contextlib.ExitStack() as stack:
         fresh = [stack.enter_context(contextlib.closing(Worker(timeout))) for _ in range(2)]
         for worker in fresh if single and size > 1 else ():
@@ -161,20 +152,10 @@ def run(
                     (report.lengths if row.point and report.lengths else report).rows.append(row)
                     save()
                     show(row)
-        if selection.ladders:
-            size = workers or _usual_workers(device)
-            report.ladders = ladders.run(selection.ladders, settings, say, size, timeout)
-            save()
-        if selection.counters:
-            report.counters = counters.run(device, settings.small, say, timeout)
-            save()
-        if selection.serving:
-            report.serving = Serving(selection.serving)
-            serving.run(report.serving, settings.device, say, save, timeout)
-            save()
         for name, study in selection.studies.items():
             report.studies[name] = study
-            studies.STUDIES[name].runner().run(study, settings, say, save, timeout)
+            running = studies.Running(say, save, timeout, workers)
+            STUDIES[name].runner().run(study, settings, running)
             save()
         if single:
             name = "causal" if "causal" in single else single[0]
@@ -197,9 +178,8 @@ def versions(device: torch.device) -> dict[str, str]:
 def _usual_workers(device: torch.device) -> int:
     if device.type != "cuda":  # the inputs of many rows at once might not fit
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     fitting = torch.cuda.get_device_properties(device).total_memory // _WORKER_BYTES
-    return max(1, min(cores - 1, fitting))
+    return max(1, min(len(affinity.allowed()) - 1, fitting))
 
 
 def _rivals(row: Row, settings: Settings) -> list[str]:

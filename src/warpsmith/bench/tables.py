@@ -5,11 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Group, RenderableType
 
-from warpsmith.bench import counter_records
-from warpsmith.bench.collectives import tables as collectives
-from warpsmith.bench.ladders import tables as ladders
 from warpsmith.bench.records import BenchReport, Entry, Lengths, MemoryTarget, Row
-from warpsmith.bench.serving import tables as serving
 from warpsmith.bench.studies import STUDIES
 from warpsmith.report import terminal
 from warpsmith.report.terminal import milliseconds, size, text
@@ -116,14 +112,6 @@ def _summary(report: BenchReport) -> Iterator[RenderableType]:
         yield text(f"\n{report.lengths.convention}. TFLOP/s:", "bold")
         yield _lengths(report.lengths)
         yield from (text(remark, "yellow") for remark in remarks(report.lengths.rows))
-    if report.ladders:
-        yield ladders.of_study(report.ladders)
-    if report.counters:
-        yield counter_records.render(report.counters)
-    if report.serving:
-        yield serving.of_study(report.serving)
-    if report.collectives:
-        yield collectives.of_study(report.collectives)
     yield from (STUDIES[name].render(study) for name, study in report.studies.items())
     if (figure := report.compile_time) and figure.failure:
         yield text(f"\nFirst call of {figure.name}: {figure.failure}", "yellow")

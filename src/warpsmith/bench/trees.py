@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from warpsmith import api
+from warpsmith.base import affinity
 from warpsmith.frameworks.xgboost.search import COMPILED, VECTORISED
 from warpsmith.programs.request import Request, extra
 
@@ -29,7 +29,7 @@ class Trees:
         some = x[: rows // _TRAINED_ON]
         mixed = np.tanh(some @ random.standard_normal((FEATURES, 16)) / 3)
         y = mixed @ random.standard_normal(16) + random.standard_normal(len(some))
-        self.cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        self.cores = len(affinity.allowed())
         parameters = {"max_depth": DEPTH, "eta": 0.03, "nthread": self.cores}
         with self._all_cores():
             self.booster = xgboost.train(parameters, xgboost.QuantileDMatrix(some, y), self.trees)

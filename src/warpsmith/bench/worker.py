@@ -106,6 +106,11 @@ class Worker:
             problem = f"its process ended with code {self.process.exitcode}"
         raise WorkerError(f"{problem} (last step: {step})")
 
+    def kill(self) -> None:
+        """From any thread. A call that is under way then fails."""
+        if process := self.process:
+            process.kill()
+
     def close(self, patience: float = 5.0) -> None:
         if self.process is not None:
             self.pipe.close()

@@ -118,10 +118,7 @@ def advise(
                 loaded.name,
             )
             report = rank.advise(workload, by=by, devices=chosen, fused=fused)
-    if as_json:
-        typer.echo(report.to_json())
-    else:
-        output.show(report)
+    output.result(report, as_json)
 
 
 def _has_no_dtype(program: str) -> bool:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import typer
-
 from warpsmith.cli import output
 
 
@@ -35,7 +33,4 @@ def run(
             if plot:
                 report.draw(plot)
                 output.Progress()(f"wrote {plot}")
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            output.show(report)
+        output.result(report, as_json)

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-import typer
-
 from warpsmith.base.errors import InputError
 from warpsmith.cli import output
 
@@ -36,7 +34,4 @@ def run(
 
         sizes = found[1], found[2]
         advice = xgboost.advise(parameters, sizes, devices=devices, catalogue=catalogue or ())
-        if as_json:
-            typer.echo(advice.to_json())
-        else:
-            output.show(advice)
+        output.result(advice, as_json)

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from warpsmith.base.errors import InputError
-from warpsmith.bench.studies import STUDIES, Asked
 from warpsmith.cli import flags, output
 
 _STUDY = "Throughput against length"
@@ -20,10 +19,9 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Built-in examples, NAME_train for forward plus backward, the groups forward, "
-            "models, training, depthwise, train_models, launches, runtime, communication and "
-            "held_out, or the studies lengths, ladders, counters, serving, "
-            f"{', '.join(STUDIES)} and, under torchrun, collectives. "
+            help="Built-in examples, NAME_train for forward plus backward, groups such as forward, "
+            "training and architectures, studies such as lengths and ladders, or, under torchrun, "
+            "collectives. An unknown name lists them all. "
             "By default, this device's suite."
         ),
     ] = None,
@@ -78,6 +76,7 @@ def bench(
     """Time warpsmith beside its peers, in one interleaved run for each workload."""
     from warpsmith.bench import plot, records, tables
     from warpsmith.bench.collectives.records import NAMES as ON_RANKS
+    from warpsmith.bench.studies import Asked
 
     progress = output.Progress()
     on_ranks = next((name for name in ON_RANKS if names == [name]), None)
@@ -86,18 +85,7 @@ def bench(
         if picture:
             plot.require(picture)
         if saved:
-            if (
-                names
-                or peers
-                or plans
-                or heads
-                or lengths
-                or model
-                or cores
-                or file
-                or device
-                or small
-            ):
+            if any((names, peers, plans, heads, lengths, model, cores, file, device, small)):
                 raise InputError("--from measures nothing, and goes only with --plot and --json")
             report = records.BenchReport.read(saved)
         else:
@@ -119,19 +107,18 @@ def bench(
                 tune_seconds,
             )
             narrowed = flags.integers("--heads", heads), flags.integers("--lengths", lengths)
-            served = model, flags.integers("--cores", cores)
+            asked = Asked(device is not None, bool(plans), model, flags.integers("--cores", cores))
             if on_ranks:
                 from warpsmith.bench.collectives import study
 
-                if any((peers, plans, jobs, picture, *narrowed, *served)):
+                if any((peers, plans, jobs, picture, *narrowed, model, cores)):
                     raise InputError(f"{on_ranks} takes only {_RANK_FLAGS}")
                 if not (own := study.run(on_ranks, settings, progress, file, timeout)):
                     return  # rank 0 gives the exit code, or torchrun could stop it mid-report
                 report = own
             else:
-                drawn, asked = picture is not None, Asked(device is not None, bool(plans))
                 report = suite.run(
-                    suite.select(names or (), settings, *narrowed, drawn, *served, asked),
+                    suite.select(names or (), settings, *narrowed, picture is not None, asked),
                     settings,
                     say=progress,
                     show=lambda row: output.show(tables.of_row(row)),

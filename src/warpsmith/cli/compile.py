@@ -95,12 +95,12 @@ def _check_runs(loaded: "Loaded") -> None:
     """Plain PyTorch tells a broken program from a failure of tracing, and says why in few words."""
     import torch
 
+    from warpsmith.measure import trees
     from warpsmith.programs.request import one_line
 
-    args, kwargs = ((), loaded.inputs) if isinstance(loaded.inputs, dict) else (loaded.inputs, {})
     try:
         with torch.no_grad():
-            loaded.model(*args, **kwargs)
+            trees.call(loaded.model, loaded.inputs)
     except Exception as error:
         raise InputError(
             f"{loaded.name} fails on the example inputs, in plain PyTorch: {one_line(error)}"

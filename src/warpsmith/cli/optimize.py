@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from warpsmith.base.errors import InputError
+from warpsmith.base import files
 from warpsmith.cli import flags, output
 
 # A first look should take under a minute, and on a CPU each float64 check takes many seconds.
@@ -44,10 +44,10 @@ def optimize(
 
             if page:
                 html.require(page)
+            if save:
+                files.require_writable(save)
             inputs = (device, dtype, batch, length, shape, numbers, small, attention)
             loaded = flags.load(program, *inputs, training=training)
-            if save and not save.absolute().parent.is_dir():
-                raise InputError(f"cannot save to {save}: there is no folder {save.parent}")
             if budget is None:
                 is_cpu_demo = program is None and loaded.name == "causal_f32"
                 budget = _CPU_DEMO_BUDGET if is_cpu_demo else api.DEFAULT_BUDGET
@@ -64,10 +64,7 @@ def optimize(
             except NoPlanError as error:
                 report = error.report
         report.program = loaded.name
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            output.show(report)
+        output.result(report, as_json)
         if save and report.chosen:
             fast.warpsmith_save(save)
             progress(f"saved the plan to {save}")

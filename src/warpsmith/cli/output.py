@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import typer
 from rich.console import Console, RenderableType
@@ -18,6 +19,13 @@ _PIPED_WIDTH = 110
 
 def show(renderable: RenderableType) -> None:
     Console(width=None if sys.stdout.isatty() else _PIPED_WIDTH).print(renderable)
+
+
+def result(report: Any, as_json: bool) -> None:
+    if as_json:
+        typer.echo(report.to_json())
+    else:
+        show(report)
 
 
 class Progress:

@@ -73,10 +73,7 @@ def profile(
                         "a trace is only read: options that shape a run need a PROGRAM"
                     )
                 report = diagnose_files([Path(it).expanduser() for it in sources], progress)
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            output.show(report)
+        output.result(report, as_json)
         if page:
             html.write(html.of_profile(report), page)
             progress(f"wrote {page}")

@@ -16,7 +16,7 @@ from warpsmith.base import files
 from warpsmith.base.errors import InputError
 from warpsmith.bench.advice.records import NAME, Advice, Case, of_study
 from warpsmith.bench.records import TRAIN, BenchReport, Settings
-from warpsmith.bench.studies import Asked
+from warpsmith.bench.studies import Asked, Running
 from warpsmith.bench.worker import Link, Worker, WorkerError
 from warpsmith.measure import memory, trees
 from warpsmith.measure.timing import time_interleaved
@@ -33,22 +33,16 @@ def plan(settings: Settings, asked: Asked) -> Advice:
     return Advice(known.name, settings.small, [Case(name) for name in HELD_OUT])
 
 
-def run(
-    study: Advice,
-    settings: Settings,
-    say: Callable[[str], None],
-    save: Callable[[], None],
-    timeout: float,
-) -> None:
-    with contextlib.closing(Worker(timeout)) as worker:
+def run(study: Advice, settings: Settings, running: Running) -> None:
+    with contextlib.closing(Worker(running.timeout)) as worker:
         for case in study.cases:
             try:
-                found = worker.call(measure, case.name, settings, say=say)
+                found = worker.call(measure, case.name, settings, say=running.say)
                 case.measured_ms, case.measured_bytes = found
             except WorkerError as error:
                 case.failure = str(error)
-            save()
-    project(study, say)
+            running.save()
+    project(study, running.say)
 
 
 def step_of(

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from warpsmith.base import files
-from warpsmith.base.errors import InputError, WarpsmithError
+from warpsmith.base.errors import InputError, WarpsmithError, first_line
 from warpsmith.bench import suite
 from warpsmith.bench.collectives import overlapped, plain
 from warpsmith.bench.collectives.records import ALONE, NAME, OVERLAP, START, Collectives
@@ -36,13 +36,12 @@ def run(
     try:
         dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
     except (ValueError, dist.DistError) as error:
-        cause = str(error).partition("\n")[0]
-        raise WarpsmithError(f"the ranks could not meet: {cause:.300}") from None
+        raise WarpsmithError(f"the ranks could not meet: {first_line(error):.300}") from None
     if dist.get_world_size() < 2:
         dist.destroy_process_group()
         raise InputError(f"{NAME} needs two ranks or more, which may share a GPU: {START}")
     report, number = measure(name, settings, device, say, output, timeout), dist.get_rank()
-    if not (failure := report.collectives and report.collectives.failure):
+    if not (failure := report.studies[NAME].failure):
         gc.collect()  # NCCL does not end while a graph holds its kernels
         dist.destroy_process_group()  # which after a failure could wait for a missing rank
     elif number:
@@ -72,7 +71,7 @@ def measure(
     study.reason, versions = rank.communicator.reason, suite.versions(device)
     if rank.on_gpu:
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
-    report = BenchReport(devices.describe(device).name, versions, settings, collectives=study)
+    report = BenchReport(devices.describe(device).name, versions, settings, studies={NAME: study})
 
     def save() -> None:
         report.seconds = time.monotonic() - start

@@ -145,8 +145,7 @@ class Contest:
             if isinstance(error, Unsupported) and rung.kind == "rung":
                 rung.skipped = str(error)
                 return
-            inner = getattr(error, "inner_exception", error)
-            rung.failure = "out of memory" if memory.is_out_of_memory(error) else one_line(inner)
+            rung.failure = "out of memory" if memory.is_out_of_memory(error) else one_line(error)
             if rung.kind != "peer":
                 traceback.print_exc()
             if self.device.type == "cuda":

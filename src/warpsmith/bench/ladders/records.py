@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+NAME = "ladders"
 PATHS = ("forward", "input gradient", "weight gradient")
 STEP, SHALLOW = "training step", "shallow network"
 # What `warpsmith bench` takes, and the ladders that each name stands for.
-STUDIES = {
-    "ladders": (*PATHS, STEP, SHALLOW),
+PARTS = {
+    NAME: (*PATHS, STEP, SHALLOW),
     "depthwise_ladder": (*PATHS, STEP),
     "shallow_ladder": (SHALLOW,),
 }
@@ -98,4 +99,4 @@ class Study:
                 ratios.append(
                     Ratio(what, rung, slow / fast if slow and fast else None, paper, source)
                 )
-        return Study([found[name] for name in STUDIES["ladders"] if name in found], ratios)
+        return Study([found[name] for name in PARTS[NAME] if name in found], ratios)

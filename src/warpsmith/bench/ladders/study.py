@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
@@ -11,8 +11,9 @@ import torch
 
 from warpsmith.bench.ladders import depthwise, shallow
 from warpsmith.bench.ladders.contest import Contest, Problem
-from warpsmith.bench.ladders.records import SHALLOW, STEP, Ladder, Study
+from warpsmith.bench.ladders.records import PARTS, SHALLOW, STEP, Ladder, Study
 from warpsmith.bench.records import Settings
+from warpsmith.bench.studies import Asked, Running
 from warpsmith.bench.worker import Link, Turn, Worker, WorkerError
 from warpsmith.measure import memory, turns
 
@@ -32,13 +33,18 @@ def problem(name: str, settings: Settings) -> Problem:
     return depthwise.step(shape, device) if name == STEP else depthwise.path(name, shape, device)
 
 
-def run(
-    names: Sequence[str], settings: Settings, say: Callable[[str], None], size: int, timeout: float
-) -> Study:
-    """Up to `size` ladders at a time are prepared side by side."""
-    turn, ladders = Turn(), []
-    names = sorted(names, key=lambda name: name != SHALLOW)  # it compiles most, so it goes first
-    workers = [Worker(timeout, turn, rank) for rank in range(min(size, len(names)))]
+def plan(settings: Settings, asked: Asked) -> Study:
+    names = (ladder for name in asked.names for ladder in PARTS.get(name, ()))
+    return Study.of(Ladder(name, failure="the run ended before it") for name in names)
+
+
+def run(study: Study, settings: Settings, running: Running) -> None:
+    """As many ladders as there are workers are prepared side by side."""
+    turn, ladders, say = Turn(), [], running.say
+    names = [ladder.name for ladder in study.ladders]
+    names.sort(key=lambda name: name != SHALLOW)  # it compiles most, so it goes first
+    count = min(running.workers, len(names))
+    workers = [Worker(running.timeout, turn, rank) for rank in range(count)]
 
     def ask(job: Callable[..., Any], worker: Worker, name: str, *args: object) -> Ladder | None:
         try:
@@ -56,10 +62,10 @@ def run(
                 ladders += [failed or ask(_measure, *s) for failed, s in zip(failures, shares)]
         finally:
             while futures.wait(tasks, timeout=0.1).not_done:  # the run was interrupted
-                for process in filter(None, [worker.process for worker in workers]):
-                    process.kill()
+                for worker in workers:
+                    worker.kill()
             list(pool.map(Worker.close, workers))
-    return Study.of(filter(None, ladders))
+    vars(study).update(vars(Study.of(filter(None, ladders))))
 
 
 def _prepare(name: str, settings: Settings, shared: bool, link: Link) -> None:

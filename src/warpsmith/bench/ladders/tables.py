@@ -1,44 +1,23 @@
-"""The study of the ladders as terminal text, and as Markdown."""
+"""The study of the ladders as tables."""
 
-from collections.abc import Iterator, Sequence
-
-from rich.console import Group, RenderableType
+from collections.abc import Iterator
 
 from warpsmith.bench.ladders.records import Ladder, Study
-from warpsmith.report import terminal
-from warpsmith.report.terminal import milliseconds, text
+from warpsmith.bench.sections import Section, Table
+from warpsmith.report.terminal import milliseconds
 
-Table = list[list[str]]  # the headings first
 _NUMBERS = ("ms", "spread", "GB/s", "over naive", "measured", "paper")
 _RATIOS = "Speed-up of the last rung over the naive one"
 
 
-def of_study(study: Study) -> RenderableType:
-    parts: list[RenderableType] = []
-    for title, table, remarks in _sections(study):
-        parts.append(text(f"\n{title}", "bold"))
-        if table[1:]:
-            parts.append(terminal.table(table[0], table[1:], right=_NUMBERS))
-        parts += [text(remark, "yellow") for remark in remarks]
-    return Group(*parts)
-
-
-def markdown(study: Study) -> str:
-    parts = []
-    for title, table, remarks in _sections(study):
-        parts += [f"{title}:", terminal.markdown_table(table) if table[1:] else ""]
-        parts.append("\n".join(f"- `{remark.replace('`', '')}`" for remark in remarks))
-    return "\n\n".join(filter(None, parts))
-
-
-def _sections(study: Study) -> Iterator[tuple[str, Table, Sequence[str]]]:
+def sections(study: Study) -> Iterator[Section]:
     for ladder in study.ladders:
-        yield ladder.title or ladder.name, _rungs(ladder), _remarks(ladder)
+        yield Section(ladder.title or ladder.name, _rungs(ladder), _NUMBERS, _remarks(ladder))
     ratios = [
         [r.what, r.rung, _times(r.measured, "not measured"), _times(r.paper), r.source]
         for r in study.ratios
     ]
-    yield _RATIOS, [["", "rung", "measured", "paper", "source"], *ratios], ()
+    yield Section(_RATIOS, [["", "rung", "measured", "paper", "source"], *ratios], _NUMBERS)
 
 
 def _times(ratio: float | None, otherwise: str = "-") -> str:

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import itertools
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +25,7 @@ from warpsmith.bench.networks.records import (
     Sizes,
 )
 from warpsmith.bench.records import Settings
-from warpsmith.bench.studies import Asked
+from warpsmith.bench.studies import Asked, Running
 from warpsmith.bench.worker import Link, Worker, WorkerError
 from warpsmith.measure import memory
 from warpsmith.measure.timing import time_interleaved, time_once
@@ -56,24 +55,18 @@ def plan(settings: Settings, asked: Asked) -> Networks:
     return study
 
 
-def run(
-    study: Networks,
-    settings: Settings,
-    say: Callable[[str], None],
-    save: Callable[[], None],
-    timeout: float,
-) -> None:
+def run(study: Networks, settings: Settings, running: Running) -> None:
     for kind, kit in itertools.product(reversed(DEVICES), dict.fromkeys(_KITS.values())):
         device = settings.device if settings.device.startswith(kind) else kind
         jobs: dict[tuple[str, bool], list[Cell]] = {}
         for cell in study.cells:
             if (cell.device, _KITS[cell.contender], cell.reason) == (kind, kit, Cell.reason):
                 jobs.setdefault((cell.network, cell.training), []).append(cell)
-        with contextlib.closing(Worker(timeout)) as worker:
+        with contextlib.closing(Worker(running.timeout)) as worker:
             for cells in jobs.values():
                 try:
                     job = (study, cells, kit, device, settings.seconds)
-                    found, machine, versions = worker.call(measure, *job, say=say)
+                    found, machine, versions = worker.call(measure, *job, say=running.say)
                 except WorkerError as error:
                     for cell in cells:
                         cell.reason, cell.failed = str(error), True
@@ -82,7 +75,7 @@ def run(
                         vars(cell).update(vars(measured))
                     study.machines[kind] = machine
                     study.versions |= versions
-                save()
+                running.save()
 
 
 @functools.cache

@@ -1,32 +1,16 @@
-"""The study of networks as terminal text and as Markdown."""
+"""The study of networks as tables."""
 
 from collections.abc import Iterator
 
-from rich.console import Group, RenderableType
-
 from warpsmith.bench.networks.records import DEVICES, PYTORCH, Cell, Networks
-from warpsmith.report import terminal
-from warpsmith.report.terminal import milliseconds, size, text
+from warpsmith.bench.sections import Section
+from warpsmith.report.terminal import milliseconds, size
 
-Table = list[list[str]]  # the headings first
 _PLACES = {"cpu": "CPU", "cuda": "GPU"}
 _MISSING = "not measured"
 
 
-def of_study(study: Networks) -> RenderableType:
-    parts: list[RenderableType] = []
-    for title, table in _sections(study):
-        parts += [text(f"\n{title}"), terminal.table(table[0], table[1:], right=table[0][3:])]
-    return Group(*parts, *(text(remark, "yellow") for remark in _remarks(study)))
-
-
-def markdown(study: Networks) -> str:
-    parts = [f"{title}\n\n{terminal.markdown_table(table)}" for title, table in _sections(study)]
-    parts.append("\n".join(f"- `{remark.replace('`', '')}`" for remark in _remarks(study)))
-    return "\n\n".join(filter(None, parts))
-
-
-def _sections(study: Networks) -> Iterator[tuple[str, Table]]:
+def sections(study: Networks) -> Iterator[Section]:
     """A device or a contender with no figure at all is left to the remarks."""
     sizes, versions = study.sizes, "".join(f"; {k} {v}" for k, v in study.versions.items())
     for device in DEVICES:
@@ -40,7 +24,9 @@ def _sections(study: Networks) -> Iterator[tuple[str, Table]]:
         )
         headings = ["network", "step", "", "ms", "spread", "vs PyTorch", "memory"]
         headings += ["joules", "watts", "vs CPU"] * (device == "cuda")
-        yield title, [headings, *(_row(study, cell)[: len(headings)] for cell in cells)]
+        rows = (_row(study, cell)[: len(headings)] for cell in cells)
+        yield Section(title, [headings, *rows], headings[3:])
+    yield Section(remarks=list(_remarks(study)))
 
 
 def _row(study: Networks, cell: Cell) -> list[str]:

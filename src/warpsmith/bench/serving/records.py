@@ -75,6 +75,10 @@ class Serving:
     failure: str | None = None
 
     @property
+    def passed(self) -> bool:
+        return not self.failure
+
+    @property
     def load(self) -> float:
         """The cores that tokenising the background would keep busy."""
         return self.plan.clients * self.long_ms / 1e3 / self.plan.interval

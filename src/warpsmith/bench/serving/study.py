@@ -20,6 +20,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.bench.records import Settings
 from warpsmith.bench.serving import clients, engine, ranks
 from warpsmith.bench.serving.records import MODEL, Pair, Plan, Point, Serving, percentile
+from warpsmith.bench.studies import Asked, Running
 from warpsmith.bench.worker import Worker, WorkerError
 from warpsmith.programs.request import extra, one_line
 
@@ -41,15 +42,15 @@ class _Condition(NamedTuple):
     loaded: bool = True
 
 
-def plan(settings: Settings, model: str | None = None, budgets: Sequence[int] = ()) -> Plan:
+def plan(settings: Settings, asked: Asked) -> Serving:
     """Raises now whatever would stop the study. By default, budgets double up to all cores."""
     usual = _SMALL if settings.small else _ON_CPU if settings.device == "cpu" else Plan()
     most = cores.most()
-    budgets = budgets or [*(2**n for n in range(most.bit_length())), most]
+    budgets = asked.budgets or [*(2**n for n in range(most.bit_length())), most]
     for count in budgets:
         cores.pick(count)
     extra("transformers", "hf")
-    model = model or MODEL
+    model = asked.model or MODEL
     _file(model, "tokenizer.json")
     try:
         config = json.loads(Path(_file(model, "config.json")).read_bytes())
@@ -57,13 +58,14 @@ def plan(settings: Settings, model: str | None = None, budgets: Sequence[int] = 
     except (ValueError, AttributeError):
         raise InputError(f"the config.json of {model} is not a JSON object") from None
     window = min(usual.window, positions or usual.window)
-    return dataclasses.replace(
+    chosen = dataclasses.replace(
         usual,
         model=model,
         budgets=tuple(sorted(set(budgets))),
         window=window,
         pair_window=min(usual.pair_window, window),
     )
+    return Serving(chosen)
 
 
 def _file(model: str, name: str) -> str:
@@ -80,21 +82,16 @@ def _file(model: str, name: str) -> str:
         ) from None
 
 
-def run(
-    result: Serving,
-    device: str,
-    say: Callable[[str], None],
-    save: Callable[[], None],
-    timeout: float,
-) -> None:
-    """Fill in the result of a plan. After a failure, what was measured until then is kept."""
-    with contextlib.closing(_Server(result.plan, timeout)) as server:
+def run(result: Serving, settings: Settings, running: Running) -> None:
+    """After a failure, what was measured until then is kept."""
+    say = running.say
+    with contextlib.closing(_Server(result.plan, running.timeout)) as server:
         try:
             say(f"serving: starting the engine and {len(server.clients)} tokenisers")
-            result.dtype = server.start(device)
+            result.dtype = server.start(settings.device)
             [(result.long_tokens, result.long_ms)] = server.ask((server.clients[0], clients.cost))
             result.points = _curve(server, say)
-            save()
+            running.save()
             _pairs(server, result, say)
         except WorkerError as error:
             result.failure = str(error)
@@ -134,8 +131,8 @@ class _Server:
 
     def close(self) -> None:
         workers = (*self.ranks, *self.clients)
-        for process in filter(None, [worker.process for worker in workers]):
-            process.kill()
+        for worker in workers:
+            worker.kill()
         self.pool.shutdown()
         for worker in workers:
             worker.close()

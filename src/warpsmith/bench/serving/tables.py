@@ -1,31 +1,13 @@
-"""The serving study as terminal text, as Markdown, and as a curve."""
+"""The serving study as tables, and as a curve."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from rich.console import Group, RenderableType
-
+from warpsmith.bench.sections import Section
 from warpsmith.bench.serving.records import Point, Serving
-from warpsmith.report import terminal
-from warpsmith.report.terminal import milliseconds, text
+from warpsmith.report.terminal import milliseconds
 
-Table = list[list[str]]  # the headings first
 _CURVES = ((False, "all cores shared", "#339af0", "o"), (True, "one core reserved", "#e8590c", "s"))
-
-
-def of_study(study: Serving) -> RenderableType:
-    parts: list[RenderableType] = []
-    for title, table in _sections(study):
-        parts += [text(f"\n{title}"), terminal.table(table[0], table[1:], right=table[0])]
-    return Group(*parts, *(text(remark, "yellow") for remark in _remarks(study)))
-
-
-def markdown(study: Serving) -> str:
-    parts = []
-    for title, table in _sections(study):
-        parts += [title, terminal.markdown_table(table)]
-    parts.append("\n".join(f"- `{remark.replace('`', '')}`" for remark in _remarks(study)))
-    return "\n\n".join(filter(None, parts))
 
 
 def figure(study: Serving, device: str) -> Any:
@@ -59,11 +41,7 @@ def figure(study: Serving, device: str) -> Any:
     return whole
 
 
-def _remarks(study: Serving) -> list[str]:
-    return [*study.notes, *filter(None, [study.failure])]
-
-
-def _sections(study: Serving) -> Iterator[tuple[str, Table]]:
+def sections(study: Serving) -> Iterator[Section]:
     plan = study.plan
     if study.points:
         cut = f", cut to {plan.layers} of its layers" if plan.layers else ""
@@ -76,7 +54,7 @@ def _sections(study: Serving) -> Iterator[tuple[str, Table]]:
         )
         headings = ["cores", "set-up", "median", "99th", "time-outs"]
         headings += ["vs most cores", "tokenising", "launcher waits", "background /s"]
-        yield title, [headings, *(_point(study, point) for point in study.points)]
+        yield Section(title, [headings, *(_point(study, it) for it in study.points)], headings)
     if study.pairs:
         title = (
             f"Two ranks prefill {plan.pair_window} tokens, in ms. Rank 0 has a core to itself, "
@@ -93,7 +71,9 @@ def _sections(study: Serving) -> Iterator[tuple[str, Table]]:
             ]
             for pair in study.pairs
         ]
-        yield title, [[*headings, "rank 0 waits", "rank 1 waits"], *rows]
+        headings += ["rank 0 waits", "rank 1 waits"]
+        yield Section(title, [headings, *rows], headings)
+    yield Section(remarks=[*study.notes, *filter(None, [study.failure])])
 
 
 def _point(study: Serving, point: Point) -> list[str]:
