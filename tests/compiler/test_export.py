@@ -3,15 +3,17 @@
 import ast
 import contextlib
 import copy
-from functools import partial
 
 import pytest
 import torch
 from judged_programs import LAYER, LAYERS, NORM, problem
+from switches import SWITCHES
 
 from warpsmith.compiler.emit.interpreter import interpreting
-from warpsmith.compiler.export import names
+from warpsmith.compiler.emit.standalone import Parts
+from warpsmith.compiler.export import names, writer
 from warpsmith.kernelbench import sharing, solver, sources
+from warpsmith.measure import devices
 
 
 @pytest.fixture(autouse=True)
@@ -181,14 +183,30 @@ def test_names_of_the_problem_keep_their_meaning():
     assert (found["re"].__name__, found["N"], found["r"], found["g"] > 3) == ("os", 1, r"/\.", True)
 
 
-@pytest.mark.parametrize("change", ["weight", "convolutions", "products"])
-def test_a_graph_is_made_again_when_a_weight_moves_or_tf32_is_switched(
-    change, request, monkeypatch
-):
+COUNTER = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(3, 3)
+        self.register_buffer("calls", torch.zeros(()))
+"""
+
+
+def counter_as_a_graph():
+    parts = Parts()
+    parts.add("def fused_forward(self, xs, device): return self.layer(*xs) + self.calls.add_(1)")
+    model = sources.run(COUNTER, "original").Model()
+    original = writer.Original(COUNTER, model, [], [torch.empty(2, 3)])
+    forward = writer.Forward(parts, [], {}, set(), tf32=False)
+    return writer.subclass(original, forward, devices.named("h100"), "ModelNew", "Model", True)
+
+
+@pytest.mark.parametrize("change", ["weight", *SWITCHES])
+def test_a_graph_is_made_again_when_a_weight_moves_or_a_switch_changes(change, monkeypatch):
     """With CUDA's capture imitated: a replay runs on the tensors that the capture saw."""
     from runtime.capture_on_cpu import Tape
-
-    from warpsmith.compiler.export import support
 
     class Graph:
         made = 0
@@ -206,26 +224,19 @@ def test_a_graph_is_made_again_when_a_weight_moves_or_tf32_is_switched(
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr(torch.cuda, "graph", capturing)
-    model = torch.nn.Linear(3, 3).requires_grad_(False)
-    model.register_buffer("calls", torch.zeros(()))
-
-    def forward(self, inputs, device):
-        return [self(inputs[0]) + self.calls.add_(1)]
-
-    held = []
-    for turn in range(1, 8):
-        if turn == 4 and change == "weight":
-            model.weight.data = torch.randn(3, 3)
-        elif turn == 4 and change == "convolutions":
-            monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        elif turn == 4:
-            matmul = torch.backends.cuda.matmul
-            request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
-            matmul.fp32_precision = "tf32"
-        if turn == 7:
-            model = copy.deepcopy(model)
-        x = torch.randn(2, 3)
-        held.append((support.replayed(forward, model, (x,), x.device, [model]), [model(x) + turn]))
+    module = sources.run(counter_as_a_graph(), "written")
+    monkeypatch.setattr(module, "check_device", lambda *_, **__: None)
+    model, held = module.ModelNew(), []
+    with contextlib.ExitStack() as stack:
+        for turn in range(1, 8):
+            if turn == 4 and change == "weight":
+                model.layer.weight.data = torch.randn(3, 3)
+            elif turn == 4:
+                stack.enter_context(SWITCHES[change]())
+            if turn == 7:
+                model = copy.deepcopy(model)
+            x = torch.randn(2, 3)
+            held.append((model(x), model.layer(x) + turn))
     for got, wanted in held:
         torch.testing.assert_close(got, wanted)
     assert Graph.made == 2

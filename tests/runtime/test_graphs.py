@@ -1,11 +1,13 @@
 """A function that replays graphs of itself does what the function does."""
 
+import contextlib
 import random
 import threading
 
 import pytest
 import torch
 import torch.nn.functional as F
+from switches import SWITCHES
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -86,6 +88,17 @@ def test_each_shape_number_and_mode_has_its_own_graph(graphed):
         with torch.autocast(args[0].device.type, torch.bfloat16):
             assert_close(list(fast(*args)), scaled(*args))
     assert owner.replayed == owner.plain == 2 * len(cases)
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_graph_is_not_replayed_under_another_switch(graphed, switch):
+    factor = 2  # which a graph keeps, as it keeps the vendor's choice of kernel
+    fast, owner = graphed(lambda x: [x * factor])
+    x = torch.randn(8)
+    for mode, factor in [(contextlib.nullcontext, 2), (SWITCHES[switch], 3)] * 2:
+        with mode():
+            assert_close([fast(x)[0], fast(x)[0]], [x * factor] * 2)
+    assert (owner.plain, owner.replayed) == (2, 6)
 
 
 def test_shapes_that_keep_changing_cost_few_captures(graphed):

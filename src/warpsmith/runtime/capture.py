@@ -11,6 +11,7 @@ import torch
 from warpsmith.base import footprint
 from warpsmith.base.driver import bindings
 from warpsmith.base.errors import Unsupported, first_line
+from warpsmith.base.modes import vendor_modes
 from warpsmith.measure.timing import no_collection
 
 _MEMORY_SHARE = 0.25
@@ -31,15 +32,12 @@ def most_bytes(device: torch.device) -> float:
 
 def modes(device: torch.device) -> tuple[Any, ...]:
     """The settings that choose which kernels a call runs."""
-    flags: Any = torch._C  # the public properties cost microseconds, and this runs for each call
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         torch.get_default_dtype(),
-        flags._get_deterministic_algorithms(),
-        flags._get_fp32_precision_getter("cuda", "matmul"),
-        flags._get_fp32_precision_getter("cuda", "conv"),
+        vendor_modes(),
         footprint.current,
     )
 

@@ -92,14 +92,13 @@ class Replay:
         return Replay, ()
 
 
-def replayed(forward: Any, model: Any, inputs: Any, device: Any, modules: Sequence[Any]) -> Any:
-    """Runs a forward pass as a CUDA graph from its second call on, while no weight moves."""
+def replayed(forward: Any, model: Any, inputs: Any, device: Any, modules: Any, modes: Any) -> Any:
+    """Runs a forward pass as a CUDA graph from its second call on, while no weight moves.
+
+    `modes` are those by which PyTorch's own operations in the graph choose their kernels.
+    """
     tables = [table for module in modules for table in (module._parameters, module._buffers)]
-    terms = [device, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
-    # PyTorch's own operations in the graph chose their kernels by these.
-    precision = torch._C._get_fp32_precision_getter
-    terms += precision("cuda", "matmul"), precision("cuda", "conv"), precision("cuda", "rnn")
-    terms.append(torch.are_deterministic_algorithms_enabled())
+    terms = [device, modes, *[t.data_ptr() for d in tables for t in d.values() if t is not None]]
     replay = vars(model).get("_replay")
     if replay is None or replay.terms != terms:
         # This call compiles the kernels, which no capture may do.

@@ -161,6 +161,8 @@ def subclass(
     parts = copy.deepcopy(forward.parts)
     helpers = resources.files(__package__).joinpath("support.py").read_text("utf-8")
     parts.add(helpers if replay else helpers.partition("class Replay")[0])
+    if replay:
+        parts.add(resources.files("warpsmith.base").joinpath("modes.py").read_text("utf-8"))
     modes = support.modes_of(support.modules_of(original.model))
     parts.add(f"INPUT_FORMS = {Printer({}).value(support.form_of(original.inputs))}")
     parts.add(f"TRAINING_MODES = {f'[True] * {len(modes)}' if all(modes) else modes}")
@@ -174,7 +176,7 @@ def subclass(
         device=f"{first}.device",
         capability=target.capability,
         interpretable=not replay and all(k.emitter in ("triton", "torch") for k in forward.kernels),
-        call="replayed(fused_forward, self, inputs, device, modules)"
+        call="replayed(fused_forward, self, inputs, device, modules, vendor_modes())"
         if replay
         else "fused_forward(self, inputs, device)",
     )
