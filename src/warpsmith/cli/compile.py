@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from warpsmith.base import files
 from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.cli import flags, output
 from warpsmith.report import record, terminal
@@ -109,11 +110,7 @@ def _check_runs(loaded: "Loaded") -> None:
 
 def _write(listing: "Listing", folder: Path) -> str:
     path = folder / f"{listing.name}.py"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_text(listing.module, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    files.write_text(path, listing.module)
     return str(path)
 
 
