@@ -24,11 +24,17 @@ def _require_plain(path: Path) -> None:
         raise InputError(f"cannot write {path}: it is not a plain file")
 
 
+def _target(path: Path) -> Path:
+    """A link is written through. Replacing it would leave its target stale."""
+    return Path(os.path.realpath(path)) if os.path.islink(path) else path
+
+
 def require_writable(path: Path) -> None:
     """Raise now whatever would lose a result after a long run."""
-    if not os.path.isdir(path.parent):
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if not os.access(path.parent, os.W_OK | os.X_OK):
+    folder = _target(path).parent
+    if not os.path.isdir(folder):
+        raise InputError(f"cannot write {path}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK | os.X_OK):
         raise InputError(f"cannot write {path}: its folder is read-only")
     with _explained(path):  # its name may be too long
         _require_plain(path)
@@ -37,16 +43,17 @@ def require_writable(path: Path) -> None:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` if the block ends well. Missing folders are made."""
-    aside = path.parent / f".{uuid.uuid4().hex}.partial"
+    target = _target(path)
+    aside = target.parent / f".{uuid.uuid4().hex}.partial"
     with _explained(path):
         _require_plain(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             with aside.open("wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            aside.replace(path)
+            aside.replace(target)
         finally:
             aside.unlink(missing_ok=True)
 
