@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+import warnings
 
 import pytest
 import torch
@@ -398,6 +399,28 @@ def test_a_weight_on_the_host_is_read_in_each_call(graph_device):
     for value in (2, 2, 2, 3, 3, 2):
         assert fast(x, scale.fill_(value))[0].tolist() == [value] * 3
     assert owner.replayed == 4
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_a_switch_between_forward_and_backward_is_reported(trained, switch):
+    """Attention's backward kernel follows from its forward one, in eager too."""
+    fast, _, args = trained
+    total = fast(*args)[1]
+    with SWITCHES[switch](), warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        total.backward()
+    told = [it for it in seen if "keeps the precision" in str(it.message)]
+    assert len(told) == ("attention" not in switch)
+
+
+def test_a_graph_that_was_only_warned_about_is_not_replayed_under_strict_determinism(graphed):
+    fast, owner = graphed(lambda x: [x * 2])
+    x = torch.randn(8)
+    with SWITCHES["determinism"]():
+        for lenient in (True, True, False):
+            torch.use_deterministic_algorithms(True, warn_only=lenient)
+            fast(x)
+    assert (owner.plain, owner.replayed) == (2, 1)
 
 
 def test_a_weight_that_moves_before_backward_is_an_error(trained):

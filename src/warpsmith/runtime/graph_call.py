@@ -11,6 +11,7 @@ import torch
 
 from warpsmith.base import footprint
 from warpsmith.base.errors import InputError, Unsupported
+from warpsmith.base.modes import vendor_modes
 from warpsmith.measure import trees
 from warpsmith.runtime import capture, lanes, streams
 from warpsmith.runtime.rehearsal import Passes, Rehearsal, rehearse
@@ -40,7 +41,7 @@ class Replay:
         self.device, self.lock = device, threading.Lock()
         self.streams, self.one_stream_reason = 1, None
         self._claim: Callable[[], object] = lambda: None
-        self._footprint = footprint.current
+        self._footprint, self._numerics = footprint.current, vendor_modes()[0]
         with torch.inference_mode(False):
             rooms = {n: _room(x) for n, x in here.items() if n not in resting}
         while True:
@@ -216,16 +217,22 @@ class _Replayed(torch.autograd.Function):
                 "reads it where it was: optimize with plans=['warpsmith']"
             )
         if footprint.current != ctx.replay._footprint:
-            warnings.warn(
-                "a CUDA graph's backward pass keeps the footprint that its forward pass had: "
-                "optimize with plans=['warpsmith'] to give them different ones",
-                stacklevel=1,
-            )
+            _warn_that_backward_keeps("footprint")
+        if vendor_modes()[0] != ctx.replay._numerics:
+            _warn_that_backward_keeps("precision and determinism")
         keep = torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
         gradients = ctx.replay._gradients_of(seeds, keep)
         if not keep:
             ctx.replay = ctx.claim = None
         return None, None, *gradients
+
+
+def _warn_that_backward_keeps(setting: str) -> None:
+    warnings.warn(
+        f"a CUDA graph's backward pass keeps the {setting} that its forward pass had: "
+        "optimize with plans=['warpsmith'] to give them different ones",
+        stacklevel=1,
+    )
 
 
 # `Function.apply` adds only what `torch.func` needs, and no graph is replayed under that.
