@@ -11,12 +11,8 @@ from warpsmith.report import record
 from warpsmith.report.optimize import KernelRecord, LeftRecord
 
 FORMAT = 2
-_AT_THE_TOP = (
-    "ladders",
-    "counters",
-    "serving",
-    "collectives",
-)  # the studies that format 1 had there
+# The studies that format 1 had there.
+_AT_THE_TOP = ("ladders", "counters", "serving", "collectives")
 OURS = "warpsmith"
 TRAIN = "_train"  # ends the name of a row that times forward plus backward
 TITLES = {

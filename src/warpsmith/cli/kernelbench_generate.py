@@ -95,10 +95,7 @@ def generate(
             given = loop.starts(start.expanduser(), run.level, chosen, samples) if start else None
             judging = None if only == "ask" else loop.Judging.here(rules, profile)
             report = loop.generate(run, chosen, plan, endpoint, judging, given, output.Progress())
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            output.show(report)
+        output.result(report, as_json)
         if report.stopped:
             raise report.stopped
     raise typer.Exit(int(any(it.status == "refused" for it in report.samples)))

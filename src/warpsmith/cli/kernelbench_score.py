@@ -63,10 +63,7 @@ def score(
             baselines={peer: file.expanduser() for peer, file in files.items() if file},
         )
         report = scoring.score(found, ps, ks)
-        if as_json:
-            typer.echo(report.to_json())
-        else:
-            output.show(report)
+        output.result(report, as_json)
         if plot:
             curve.draw(report, plot)
 

@@ -148,8 +148,9 @@ def _schedule(
     known: dict[Tensor, torch.Tensor] | None = None
     if tensors and device.is_gpu and name != "torch":
         known = dict(zip(plan.program.inputs, tensors, strict=True))
+    kept = _stored_anyway(plan)
     for emitter in generator.offered:
-        plan.fused = emitter.join(plan.fused, plan.program.outputs, _stored_anyway(plan))
+        plan.fused = emitter.join(plan.fused, plan.program.outputs, kept)
     _choose(plan, search(generator, options, known, ahead))
 
 

@@ -17,9 +17,8 @@ from warpsmith.compiler.ir.nodes import INDEX, Expr, node
 Monomial = tuple[Expr, ...]
 Poly = dict[Monomial, int]
 Bounds = tuple[Poly | None, Poly | None]
-_LONGEST_RANK = (
-    2048  # characters; written out, an index that uses its parts twice doubles each step
-)
+# Characters. Written out, an index that uses its parts twice doubles with each step.
+_LONGEST_RANK = 2048
 
 
 def is_index(expr: Expr) -> bool:

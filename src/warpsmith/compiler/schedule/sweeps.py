@@ -281,8 +281,9 @@ class _Joining:
         """What depends on a member runs after the sweep, so no other member may need it."""
         order = _Order([], [], [])
         for stage in self.stages:
-            late = any(other.feeds(stage) for other in order.after)
-            own = any(other.feeds(stage) for other in order.members)
+            read = stage.read()
+            late = any(read.intersection(other.written()) for other in order.after)
+            own = any(read.intersection(other.written()) for other in order.members)
             if stage in inside and late:
                 raise Unsupported("another stage must run in between")
             if stage in inside:
