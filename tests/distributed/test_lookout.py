@@ -5,7 +5,6 @@ import datetime
 import gc
 import os
 import pickle
-import threading
 import time
 import weakref
 from unittest import mock
@@ -13,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from queue_on_cpu import Queue
 from ranks import DIED, on_ranks, outcome
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -158,24 +158,6 @@ def two_models(rank):
 
 def test_ranks_with_a_model_of_their_own_are_not_named():
     assert on_ranks(4, two_models) == [None, None, (3,), DIED]
-
-
-class Queue:
-    """NCCL's side: gloo moves the data, and what is marked while `stuck` never seems to end."""
-
-    stuck, aborted = False, threading.Event()
-
-    def __init__(self, device, groups):
-        self.hangs, self.abort = False, self.aborted.set
-
-    def attach(self):
-        pass
-
-    def mark(self, *streams):
-        self.hangs = Queue.stuck
-
-    def busy(self):
-        return self.hangs and not self.aborted.is_set()
 
 
 def pauses(rank, queued):

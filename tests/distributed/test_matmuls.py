@@ -173,6 +173,8 @@ def mistakes(rank):
         os._exit(1)
     with pytest.raises(RankError, match=r"rank 1 did not reach matmul_all_reduce within 0\.5"):
         wd.matmul_all_reduce(x, w, timeout=0.5, **how)
+    with pytest.raises(RankError, match="rank 1 did not reach"):
+        wd.check()
     return said
 
 
@@ -181,7 +183,7 @@ def test_mistakes_are_named_on_every_rank_and_so_is_a_dead_rank():
     wanted = [
         "shape differs between ranks: [4, 2] on rank 0; [3, 2] on rank 1",
         "shape differs between ranks: [4, 3] on rank 0; [3, 3] on rank 1",
-        "and got [4, 3] and [2, 2]",
+        "on rank 1: matmul_all_reduce multiplies [rows, ..., k] by [k, n], and got [4, 3] and [2,",
         "setting differs",
         "gradient differs",
         "different calls",
@@ -225,6 +227,7 @@ def on_a_gpu(rank):
             xs = [torch.full_like(x, turn + r) for r in range(2)]
             x.copy_(xs[rank])
             graph.replay()
+            wd.check()
             assert torch.equal(y, TRUTHS[function](xs, [w, w], rank))
     (shop,) = matmuls._shops.values()
     options = shop.copies.made[True, 2]._get_backend(x.device).options

@@ -10,6 +10,7 @@ from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.distributed import calls, mapping, routes
 from warpsmith.distributed.backend import Backend
 from warpsmith.distributed.calls import Call
+from warpsmith.distributed.capturing import is_capturing, refuse_capture
 from warpsmith.distributed.peers import Peers
 from warpsmith.distributed.team import TIMEOUT, Team, seconds
 from warpsmith.distributed.watch import usual_device
@@ -41,7 +42,7 @@ class Communicator:
             raise InputError(f'path is "peers", "backend" or None, not {path!r:.40}')
         _check_buffer(buffer_bytes)
         chosen = None if device is None else _device(device)
-        _refuse_capture("making a communicator, as the first call of a function does,", chosen)
+        refuse_capture("making a communicator, as the first call of a function does,", chosen)
         team = Team.of(group, timeout)
         usual = usual_device(team.group)
         chosen = chosen or usual
@@ -74,7 +75,7 @@ class Communicator:
             raise InputError(f"size is from 1 to {mapping.MOST_LOCAL}, not {size!r:.40}")
         _check_buffer(buffer_bytes)
         chosen, ranks = _device(device), [cls.__new__(cls) for _ in range(size)]
-        _refuse_capture("making a communicator", chosen)
+        refuse_capture("making a communicator", chosen)
         for rank, peers in zip(
             ranks, mapping.local(Team.local(size, timeout), chosen, buffer_bytes)
         ):
@@ -164,13 +165,13 @@ class Communicator:
     def barrier(self) -> None:
         """Waits for all ranks. In a capture, and among local ranks, only the stream waits."""
         self._run(Call("barrier"), 0)
-        if self._team.group is not None and not _capturing(self.device):
+        if self._team.group is not None and not is_capturing(self.device):
             self.check()
 
     @torch._disable_dynamo
     def check(self) -> None:
         """Waits for the calls so far and for the current stream, and raises what went wrong."""
-        _refuse_capture("check()", self.device)
+        refuse_capture("check()", self.device)
         if self._backend:  # first, because it ends the waits of NCCL's kernels
             self._guarded(self._backend.watch.check)
         if self._peers:
@@ -189,7 +190,7 @@ class Communicator:
         """All ranks call it. It checks, and then frees the buffers: replay no graph afterwards."""
         if self.closed:
             return
-        _refuse_capture("close()", self.device)
+        refuse_capture("close()", self.device)
         try:
             if not self._failure:
                 self.check()
@@ -237,19 +238,6 @@ class Communicator:
             or (self._backend.watch.failure() if self._backend else None)
         )
         return self._failure
-
-
-def _capturing(device: torch.device | None) -> bool:
-    """On that device, or else on the current GPU."""
-    if not torch.cuda.is_initialized() or (device and device.type != "cuda"):
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
-def _refuse_capture(what: str, device: torch.device | None) -> None:
-    if _capturing(device):
-        raise InputError(f"{what} waits for the GPU, so it cannot be captured in a graph")
 
 
 def _write_back(tensor: torch.Tensor, dense: torch.Tensor) -> None:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from warpsmith.base.errors import InputError
+from warpsmith.distributed.capturing import is_capturing
 from warpsmith.distributed.setting import Setting
 from warpsmith.distributed.team import Team
 from warpsmith.measure.timing import wait
@@ -138,10 +139,6 @@ class Copies:
         for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
             table[group] = table[team.group]
         return group
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def nccl_options(theirs: Any, priority: bool, blocks: int | None) -> Any:

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from warpsmith.base.errors import InputError
 from warpsmith.distributed.communicator import Communicator
 from warpsmith.distributed.copies import is_alive
-from warpsmith.distributed.lookout import check_models
+from warpsmith.distributed.lookout import lookouts_of
+from warpsmith.distributed.matmuls import check_products
 from warpsmith.distributed.watch import usual_device
 
 _made: dict[tuple[Any, torch.device], Communicator] = {}
@@ -43,12 +44,19 @@ def barrier(group: Any = None) -> None:
 @torch._disable_dynamo
 def check(group: Any = None) -> None:
     """`Communicator.check` for each that these functions have made for the group, and the
-    same for the models that `overlap` was given with it."""
+    same for its pipelined products and for the models that `overlap` was given with it."""
     group = dist.group.WORLD if group is None else group
+    # A communicator waits for the whole stream. So whatever else may be stuck on it, in a graph's
+    # replay, must first be under its own limit.
+    lookouts = lookouts_of(group)
+    for lookout in lookouts:
+        lookout.mark()
+    check_products(group)
     for (its, _), communicator in list(_made.items()):
         if its is group:
             communicator.check()
-    check_models(group)
+    for lookout in lookouts:
+        lookout.check()
 
 
 def _for(tensor: Any, group: Any) -> Communicator:

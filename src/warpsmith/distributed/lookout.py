@@ -17,9 +17,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from warpsmith.base.errors import InputError, WarpsmithError, first_line
+from warpsmith.base.errors import WarpsmithError, first_line
 from warpsmith.distributed import watch
-from warpsmith.distributed.copies import Copies, is_capturing
+from warpsmith.distributed.capturing import refuse_capture
+from warpsmith.distributed.copies import Copies
 from warpsmith.distributed.team import RankError, Team
 
 ROLL = 5.0  # seconds for the threads to answer, or a tenth of the group's timeout if that is less
@@ -102,8 +103,7 @@ class Lookout:
         setattr(owner, name, _Covered(self, owner, name, streams))
 
     def check(self) -> None:
-        if is_capturing(self.device):
-            raise InputError("check() waits for the GPU, so it cannot be captured in a graph")
+        refuse_capture("check()", self.device)
         self.mark()  # behind any replays of a graph
         while self.queued and self._team and not self.failure and self._waited():
             time.sleep(0.001)
@@ -219,7 +219,5 @@ def _connected(firsts: Sequence[Sequence[int]], rank: int) -> list[int]:
     return crew
 
 
-def check_models(group: Any) -> None:
-    for lookout, its in list(_serving.items()):
-        if its is group:
-            lookout.check()
+def lookouts_of(group: Any) -> list[Lookout]:
+    return [lookout for lookout, its in list(_serving.items()) if its is group]

@@ -13,7 +13,8 @@ from torch.autograd.function import once_differentiable
 
 from warpsmith.base.errors import InputError
 from warpsmith.distributed import product
-from warpsmith.distributed.copies import Copies, Kind, is_alive, is_capturing, kind_of
+from warpsmith.distributed.capturing import is_capturing, refuse_capture
+from warpsmith.distributed.copies import Copies, Kind, is_alive, kind_of
 from warpsmith.distributed.pipeline import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -97,6 +98,13 @@ def tunings() -> list[Tuning]:
     return [tuning for shop in live for tuning in shop.tunings.values()]
 
 
+def check_products(group: Any) -> None:
+    for (its, device), shop in list(_shops.items()):
+        if its is group:
+            refuse_capture("check()", device)
+            shop.watch.check()
+
+
 class _Shop:
     """What the products of one group and device share."""
 
@@ -109,7 +117,7 @@ class _Shop:
     @contextlib.contextmanager
     def pipeline(self, what: str, setting: Setting, **facts: Any) -> Iterator[Pipeline]:
         with (
-            self.watch.call(what, fault=None, **facts, setting=str(setting)),
+            self.watch.call(what, **facts, setting=str(setting)),
             torch.autocast(self.device.type, enabled=False),
         ):
             yield Pipeline(setting, self.copies.get(kind_of(setting)), self.watch.wait)
@@ -125,7 +133,7 @@ class _Shop:
                 f"{operation.name} tunes itself first: call it once before the capture"
             )
         facts = _facts(operation, x, w) | {"search": f"number {len(self.tunings) + 1}"}
-        with self.watch.call(operation.name, fault=None, **facts):
+        with self.watch.call(operation.name, **facts):
             pass
         what = f"{operation.name} of {list(x.shape)} by {list(w.shape)}"
         x, w = x.detach(), w.detach()

@@ -85,7 +85,7 @@ class Peers:
         team = self.team
         if team.timeout != self._table_timeout:
             buffers = [*self.buffers, *[0] * (MOST_RANKS - team.size)]
-            report, patience = ctypes.addressof(self._report), min(int(team.timeout * 1e9), 2**62)
+            report, patience = ctypes.addressof(self._report), int(team.timeout * 1e9)
             layout = team.rank, team.size, self.channels, self.slot_bytes
             self._table = _TABLE.pack(*buffers, report, patience, *layout)
             self._table_timeout = team.timeout

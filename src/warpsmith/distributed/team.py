@@ -20,6 +20,7 @@ import torch.distributed as dist
 from warpsmith.base.errors import InputError, WarpsmithError, first_line
 
 TIMEOUT = 60.0  # seconds, for every wait that is given none
+LONGEST = 1e8  # three years: the clocks of gloo, of threads and of kernels overflow not far beyond
 STORE_GRACE = 5.0  # seconds more, for the store itself to answer
 _ABSENT = b"absent"  # no JSON text
 Answer = TypeVar("Answer")
@@ -50,7 +51,7 @@ def seconds(timeout: float) -> float:
         raise InputError(f"timeout is a number of seconds, not {timeout!r:.40}")
     if not 0 < timeout < math.inf:
         raise InputError(f"timeout is a finite number of seconds above 0, not {timeout}")
-    return timeout
+    return min(timeout, LONGEST)
 
 
 class Team:
@@ -108,11 +109,18 @@ class Team:
             raise error
 
     def difference(self, calls: Sequence[Any]) -> InputError | None:
-        """The error to raise unless all are the same. Each is a call and its facts, or None."""
+        """The error to raise unless all are the same. Each is a call and its facts, or None.
+
+        The fact `fault` is a rank's own refusal of its input.
+        """
         ranks = [rank for rank, call in zip(self.ranks, calls, strict=True) if call]
         whats, everyone = zip(*filter(None, calls), strict=True)
         if len(set(whats)) > 1:
             return InputError(f"the ranks make different calls: {_sides(ranks, whats)}")
+        faults = [given.get("fault") for given in everyone]
+        if len(set(faults)) > 1:
+            rank, words = next(pair for pair in zip(ranks, faults, strict=True) if pair[1])
+            return InputError(f"on rank {rank}: {words}")
         for name in dict.fromkeys(name for given in everyone for name in given):
             if len(set(values := [json.dumps(given.get(name)) for given in everyone])) > 1:
                 sides = _sides(ranks, values)
@@ -172,7 +180,7 @@ class Team:
             except RuntimeError:  # some Pythons start none while the program ends
                 run()
             with contextlib.suppress(TimeoutError):
-                return answer.result(min(self.timeout, threading.TIMEOUT_MAX))
+                return answer.result(self.timeout)
             return answer.result(STORE_GRACE)
         except TimeoutError:
             raise self.lost_store(what) from None

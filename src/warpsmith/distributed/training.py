@@ -46,7 +46,7 @@ def overlap(
                 stack.enter_context(parallel.tuning())
         before = parallel.setting
         for copies in parallel.copies.values():
-            copies.team.timeout = timeout
+            copies.team.timeout = team.timeout
         try:
             if setting is not None:
                 found = Tuning(parallel.name, setting)
