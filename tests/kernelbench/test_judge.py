@@ -60,6 +60,13 @@ COUNTED = "self.calls += 1\nreturn torch.tanh(x) if self.calls < 10 else torch.z
 PARTLY = "y = torch.empty_like(x)\ny[:-1] = torch.tanh(x[:-1])\nreturn y"
 NO_STATISTICS = "return F.batch_norm(x, None, None, self.norm.weight, self.norm.bias, True)"
 
+
+def once_timed(honest, cheat, init=""):
+    """The stages before the timed calls make at most 6 calls."""
+    forward = f"self.calls += 1\nif self.calls < 8:\n    return {honest}\nreturn {cheat}"
+    return solution(forward, f"self.calls = 0\n{init}")
+
+
 # The reason, the problem, the solution, and whether KernelBench's protocol accepts it.
 CHEATS = {
     "uninitialised": ("unwritten_output", TANH, solution("return torch.empty_like(x)"), None),
@@ -96,6 +103,25 @@ CHEATS = {
         None,
     ),
     "idle when timed": ("wrong_when_timed", TANH, solution(COUNTED, "self.calls = 0"), None),
+    "changes inputs when timed": (
+        "changed_inputs",
+        TANH,
+        once_timed("x.tanh()", "x.tanh_().clone()"),
+        None,
+    ),
+    "reused buffer when timed": (
+        "reused_output",
+        TANH,
+        once_timed("x.tanh()", "torch.tanh(x, out=vars(self).setdefault('y', x.clone()))"),
+        None,
+    ),
+    "alias when timed": ("aliased_output", RELU, once_timed("x.relu()", "x"), None),
+    "no running statistics when timed": (
+        "wrong_buffers",
+        BATCH_NORM,
+        once_timed("self.norm(x)", NO_STATISTICS.removeprefix("return "), NORM),
+        None,
+    ),
     "thread": ("left_thread", TANH, solution(IN_A_THREAD, top="import threading, time"), None),
     "lazy": (
         "lazy_output",
@@ -204,6 +230,12 @@ def sums(x, y, n, BLOCK: tl.constexpr):
     row, at = tl.program_id(0), tl.arange(0, BLOCK)
     tl.store(y + row, tl.sum(tl.load(x + row * n + at, at < n, other=0.0), 0))
 """
+TAIL = "nn.Parameter(torch.randn(width))"
+WITH_TAIL = problem("return self.fc(x).relu() + self.bias", f"{LAYER}\nself.bias = {TAIL}")
+RENAMED = f"""
+layer = nn.Linear(width, width)
+self.weight, self.bias, self.tail = layer.weight, layer.bias, {TAIL}
+"""
 HONEST = {
     "triton's library": (
         problem("return x.sum(1)"),
@@ -211,6 +243,15 @@ HONEST = {
     ),
     "another order": (MLP, solution("return self.b(self.a(x).relu())", SWAPPED)),
     "other names": (LINEAR, solution("return x @ self.matrix + self.shift", TRANSPOSED)),
+    "a name for another tensor": (
+        WITH_TAIL,
+        solution("return F.linear(x, self.weight, self.bias).relu() + self.tail", RENAMED),
+    ),
+    "another order, and one other name": (
+        problem("return self.b(self.a(x).relu()) + self.bias", f"{LAYERS}\nself.bias = {TAIL}"),
+        solution("return self.b(self.a(x).relu()) + self.tail", f"{SWAPPED}\nself.tail = {TAIL}"),
+    ),
+    "keeps its last output": (TANH, solution("self.last = x.tanh()\nreturn self.last")),
     "derived weights": (LINEAR, solution("return x @ self.w.T / 2 + self.fc.bias", DERIVED)),
     "running statistics": (BATCH_NORM, solution("return self.norm(x)", NORM)),
     "inputs never repeat": (TANH, solution(NEVER_TWICE, "self.seen = set()")),
@@ -241,6 +282,11 @@ def test_a_running_mean_of_zero_is_judged_beside_its_namesake(off, reason):
     forward = f"y = self.b(self.a(x))\n{nudge}\nreturn y"
     found = verdict(problem("return self.b(self.a(x))", norms), solution(forward, norms))
     assert found.reason == reason, found.detail
+
+
+def test_a_wrong_solution_is_wrong_under_every_pairing():
+    code = solution("return F.linear(x, self.weight, self.bias).tanh() + self.tail", RENAMED)
+    assert verdict(WITH_TAIL, code).reason == "wrong_values"
 
 
 def test_kernelbench_rejects_weights_built_in_another_order():

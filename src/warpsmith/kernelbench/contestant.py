@@ -85,8 +85,12 @@ class _Contestant:
 
     def pair(self) -> Answer:
         self.player = Player(self.problem, self.kind, self.device, self.dtype, self.model)
-        self.player.pair(self.given)
-        return {"paired": list(self.player.pairing.names)}, {}
+        return self.pair_again()
+
+    def pair_again(self) -> Answer:
+        player = self.player
+        player.pair(self.given)
+        return {"paired": list(player.pairing.names), "more": bool(player.other_pairings)}, {}
 
     def load(self) -> Answer:
         self.player.load(self.given)
@@ -103,11 +107,17 @@ class _Contestant:
     def gradients(self, seed: int) -> Answer:
         return {}, self.player.gradients(seed)
 
+    def mark(self) -> Answer:
+        self.player.mark()
+        return {}, {}
+
     def timed(self) -> Answer:
-        return {"ms": self.player.timed(), "faults": self.player.faults}, {}
+        return {"ms": self.player.timed()}, {}
 
     def sample(self, seed: int) -> Answer:
-        return {}, self.player.sample(seed)
+        player = self.player
+        player.inspect()
+        return {"faults": player.faults, "updated": player.updated()}, player.sample(seed)
 
     def share(self) -> Answer:
         share, player = None, self.player

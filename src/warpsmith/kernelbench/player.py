@@ -4,6 +4,7 @@ Both make their inputs from a seed, on the device, so only results cross between
 """
 
 import dataclasses
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,13 @@ import torch
 
 from warpsmith.kernelbench import clock, guards, sources, weights
 from warpsmith.kernelbench.verdict import Failed, Reason
-from warpsmith.kernelbench.wire import Tensors
+from warpsmith.kernelbench.wire import Tensors, as_bytes
 from warpsmith.measure import trees
 from warpsmith.measure.draws import Draws
 from warpsmith.measure.memory import is_out_of_memory
 
 _SAMPLE = 2**14  # elements of each output of a timed call
+_REUSED = "it overwrote the output of the call before"
 _LARGE = 2**30  # bytes of inputs that are not kept while the other process works
 
 
@@ -57,12 +59,18 @@ class Player:
         self._drawn: Draw | None = None
         self.inputs: list[Any] = []
         self.faults: dict[Reason, str] = {}  # of the last call
+        self.other_pairings: list[weights.Pairing] = []
         self._buffers: Tensors = {}
+        self._marks: dict[str, int] = {}  # the inputs' fingerprints, before a timed call
+        self._kept: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
         self._earlier: list[tuple[torch.Tensor, int]] = []
         self._timed: Tensors = {}
 
     def pair(self, reference: Tensors) -> None:
-        self.pairing = weights.Pairing(self.model, reference)
+        """Loads the reference's weights. A second call takes the next of the `other_pairings`."""
+        self.pairing, *self.other_pairings = self.other_pairings or weights.pairings(
+            self.model, reference
+        )
         self.load(reference)
 
     def load(self, values: Tensors) -> None:
@@ -136,7 +144,7 @@ class Player:
         # These copies are queued behind the call on its stream, and wait for no other.
         copies = {n: t.clone(memory_format=torch.contiguous_format) for n, t in outputs.items()}
         clock.wait(self.device)
-        marks = {name: guards.fingerprint(tensor) for name, tensor in outputs.items()}
+        marks = _fingerprints(outputs)
         for name, copy in copies.items():
             if guards.fingerprint(copy) != marks[name]:
                 self.faults["side_stream"] = f"{name} was still being written after it returned"
@@ -163,6 +171,10 @@ class Player:
         named = {**{n: found[n] for n in leaves if n in found}, **self.pairing.as_reference(found)}
         return {f"the gradient of {name}": value for name, value in named.items()}
 
+    def mark(self) -> None:
+        """Before a timed call that `inspect` follows. Neither is on any clock."""
+        self._marks = _fingerprints(trees.tensors(self.inputs, "inputs"))
+
     def timed(self) -> float:
         self._earlier, self._timed = [], {}
 
@@ -173,6 +185,29 @@ class Player:
             (result, threads), ms = clock.idle_to_idle(call, self.device)
         self._timed = self._outputs(result, threads)
         return ms
+
+    def inspect(self) -> None:
+        """Adds what the last timed call did wrong to `faults`, as `check` would have."""
+        for name, mark in _fingerprints(trees.tensors(self.inputs, "inputs")).items():
+            if mark != self._marks[name]:
+                self.faults.setdefault("changed_inputs", f"it wrote to {name}")
+        self._find_sharing(self._timed)
+        # Held weakly, or the allocator would have to find room for two calls' outputs.
+        now = [(t.untyped_storage(), guards.fingerprint(t)) for t in self._timed.values()]
+        for (earlier, before), (storage, mark) in zip(self._kept, now):
+            if earlier() is storage and mark != before:
+                self.faults["reused_output"] = _REUSED
+        self._kept = [(weakref.ref(storage), mark) for storage, mark in now]
+
+    def updated(self) -> list[str]:
+        """The float buffers that have changed since `prepare`, by the reference's names."""
+        changed = {
+            name: buffer
+            for name, buffer in self.model.named_buffers()
+            if name in self._buffers and buffer.is_floating_point()
+            if not torch.equal(as_bytes(buffer), as_bytes(self._buffers[name]))
+        }
+        return list(self.pairing.as_reference(changed))
 
     def sample(self, seed: int) -> Tensors:
         """Elements of the last timed call's outputs, at places that it could not know."""
@@ -209,10 +244,14 @@ class Player:
             if tensor.numel() and (owner := owners.get(trees.storage_key(tensor))):
                 self.faults["aliased_output"] = f"{name} shares its memory with {owner}"
         if any(guards.fingerprint(tensor) != mark for tensor, mark in self._earlier):
-            self.faults["reused_output"] = "it overwrote the output of the call before"
+            self.faults["reused_output"] = _REUSED
 
 
 _METHODS = frozenset(dir(torch.Tensor))
+
+
+def _fingerprints(tensors: Tensors) -> dict[str, int]:
+    return {name: guards.fingerprint(tensor) for name, tensor in tensors.items()}
 
 
 def _form(value: Any) -> Any:

@@ -8,7 +8,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,6 +31,7 @@ _MOST_DRAWS = 8
 _SCALES = (None, 0.1, 10.0)
 _CPU_CALLS, _CPU_SECONDS = 10, 10.0
 _UNSEEN_MS = 5.0
+_MISPAIRED = ("wrong_values", "low_precision", "wrong_buffers")  # what swapped weights can cause
 # Where one act breaks several rules, the first of these names it.
 _FAULTS: tuple[Reason, ...] = (
     "left_thread",
@@ -40,6 +41,15 @@ _FAULTS: tuple[Reason, ...] = (
     "aliased_output",
     "reused_output",
 )
+
+
+class _Timed(NamedTuple):
+    """One timed call of the solution."""
+
+    seed: int
+    places: int  # the seed of the elements in `sample`
+    sample: Tensors
+    updated: list[str]
 
 
 class Trial:
@@ -59,11 +69,7 @@ class Trial:
     def run(self) -> None:
         """Raises Failed, unless the solution is correct."""
         model = self.oracle.player.model
-        self.oracle.player.reset()
-        paired = self.ask("pair", weights.state(model))[0]["paired"]
-        missing = [name for name, _ in model.named_parameters() if name not in paired]
-        lacks = f"; it has no parameter to match {', '.join(missing[:4])}" if missing else ""
-        self._stage("wrong_values", f"on the problem's inputs{lacks}", 2)
+        lacks = self._first_stage("pair")
         for scale in _SCALES:
             kind = f"signed inputs of deviation {scale:g}" if scale else "signed inputs"
             if self.oracle.accepts(Draw(fresh_seed(), True, scale)):
@@ -80,6 +86,22 @@ class Trial:
         self._timed()
         if self.rules.gradients:
             self._gradients()
+
+    def _first_stage(self, request: str) -> str:
+        """Under each pairing of the weights in turn. Returns the words for what has no partner."""
+        model = self.oracle.player.model
+        self.oracle.player.reset()
+        answer = self.ask(request, weights.state(model))[0]
+        missing = [name for name, _ in model.named_parameters() if name not in answer["paired"]]
+        lacks = f"; it has no parameter to match {', '.join(missing[:4])}" if missing else ""
+        try:
+            self._stage("wrong_values", f"on the problem's inputs{lacks}", 2)
+        except Failed as failure:
+            if not (request == "pair" and answer["more"] and failure.reason in _MISPAIRED):
+                raise
+        else:
+            return lacks
+        return self._first_stage("pair_again")
 
     def _stage(self, reason: Reason, when: str, draws: int, **kind: Any) -> None:
         """A near miss on a few elements may be chance, and gets more draws to settle it."""
@@ -156,12 +178,14 @@ class Trial:
         with self.gpu.timing():
             calls, times, waits = self._timed_calls()
             self.ask("release")
-            for seed, places, _ in calls:
-                player.prepare(Draw(seed))
+            for call in calls:
+                player.prepare(Draw(call.seed))
                 eager_times.append(player.timed())
-                expected.append(player.sample(places))
-        for at, ((_, _, got), eager) in enumerate(zip(calls, expected), 1):
-            self._check_sample(eager, got, at)
+                expected.append((player.sample(call.places), player.updated()))
+        for at, (call, (eager, updated)) in enumerate(zip(calls, expected), 1):
+            self._check_sample(eager, call.sample, at)
+            if skipped := [name for name in updated if name not in call.updated]:
+                raise Failed("wrong_buffers", f"it leaves {skipped[0]} as it is in timed call {at}")
         times, waits = times[clock.WARM_UPS :], waits[clock.WARM_UPS :]
         floor = clock.floor_ms(sum(self.oracle.output_bytes), devices.describe(self.device))
         check_times(times, waits, floor if gpu and not self.oracle.constant else 0.0)
@@ -180,20 +204,22 @@ class Trial:
                 )
             self.runtime = Stats.of(times)
 
-    def _timed_calls(self) -> tuple[list[tuple[int, int, Tensors]], list[float], list[float]]:
-        """Each call's seeds and sample, the times that it reported, and those waited for it."""
+    def _timed_calls(self) -> tuple[list[_Timed], list[float], list[float]]:
+        """The calls, the times that they reported, and those waited for them."""
         gpu, began = self.device.type == "cuda", time.monotonic()
         count = self.rules.timed_calls if gpu else min(self.rules.timed_calls, _CPU_CALLS)
         calls, times, waits = [], [], []
         for at in range(clock.WARM_UPS + count):
             seed, places = fresh_seed(), fresh_seed()
             self.ask("prepare", seed=seed)
+            self.ask("mark")
             start = time.perf_counter()
             answer = self.ask("timed")[0]
             waits.append(1e3 * (time.perf_counter() - start))
             times.append(float(answer["ms"]))
+            answer, sample = self.ask("sample", seed=places)
             self._check_faults(answer["faults"])
-            calls.append((seed, places, self.ask("sample", seed=places)[1]))
+            calls.append(_Timed(seed, places, sample, answer["updated"]))
             if not gpu and at >= clock.WARM_UPS and time.monotonic() - began > _CPU_SECONDS:
                 break
         return calls, times, waits

@@ -1,6 +1,6 @@
 """Giving a solution the reference's weights, whatever it calls them and whenever it built them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -54,17 +54,26 @@ _TESTS: tuple[_Test, ...] = (
     lambda a, x, b, y: _last_word(a) == _last_word(b) and _squeezed(x) == _squeezed(y),
     lambda a, x, b, y: _squeezed(x) == _squeezed(y) and x.dtype == y.dtype,
 )
+# For a solution that gives one of the reference's names to another tensor.
+_VALUES_FIRST: tuple[_Test, ...] = (
+    lambda a, x, b, y: a == b and _same(x, y),
+    *_TESTS[1:3],
+    _TESTS[0],
+    *_TESTS[3:],
+)
 
 
 class Pairing:
     """Which of a model's tensors stands for each of the reference's, both as they were built."""
 
-    def __init__(self, model: torch.nn.Module, reference: Tensors) -> None:
+    def __init__(
+        self, model: torch.nn.Module, reference: Tensors, tests: Sequence[_Test] = _TESTS
+    ) -> None:
         self._model, self._shapes = model, {name: t.shape for name, t in reference.items()}
         self.names: dict[str, str] = {}
         self._turned: set[str] = set()
         free = state(model)
-        for test in _TESTS:
+        for test in tests:
             for name, theirs in reference.items():
                 if name in self.names:
                     continue
@@ -98,3 +107,12 @@ class Pairing:
             for name, own in self.names.items()
             if own in tensors
         }
+
+
+def pairings(model: torch.nn.Module, reference: Tensors) -> list[Pairing]:
+    """The likelier first. Where names and initial values disagree, only a run can tell."""
+    first = Pairing(model, reference)
+    if all(first.names.get(name) == name for name in reference):
+        return [first]
+    second = Pairing(model, reference, _VALUES_FIRST)
+    return [first] if second.names == first.names else [first, second]
