@@ -124,12 +124,24 @@ def test_a_time_limit_ends_the_run_cleanly_and_a_later_one_resumes(run, tmp_path
     assert [found.correct for found in evaluate(run, CPU, seconds=200).values()] == [True, True]
 
 
+def test_again_discards_at_once_so_that_a_cut_run_resumes(run):
+    stale, said = Verdict("strict", "wrong_values"), []
+    for task in run.problems():
+        run.save_solution(task.id, 0, RIGHT)
+        run.save_verdict(task, 0, RIGHT, CPU, stale)
+    assert evaluate(run, CPU, [1, 2], again=True, progress=said.append, seconds=0.001) == {}
+    assert "without --again" in said[-1]
+    assert [found.correct for found in evaluate(run, CPU).values()] == [True, True, False]
+
+
 def test_a_gpus_times_are_exported_and_outlive_a_run_on_a_cpu(run):
     run.save_solution(2, 0, RIGHT)
     times = {"runtime": Stats.of([1.0, 1.46912]), "eager": Stats.of([3.0, 5.0])}
     timed = Verdict("strict", "correct", correct=True, device="GPU", **times)
     run.save_verdict(run.problems()[1], 0, RIGHT, Rules(), timed)
-    assert evaluate(run, CPU) == {(2, 0): timed}
+    assert evaluate(run, CPU) == evaluate(run, CPU, again=True) == {(2, 0): timed}
+    run.save_verdict(run.problems()[1], 0, RIGHT, CPU, Verdict("strict", "correct", correct=True))
+    assert run.verdicts("strict") == {(2, 0): timed}
     assert json.loads((run.path / "eval_results.json").read_text())["2"][0]["runtime"] == 1.23
     stats = {"mean": 4, "std": 1, "min": 3, "max": 5, "num_trials": 2, "hardware": "GPU"}
     baseline = json.loads((run.path / "baseline_time_torch.json").read_text())

@@ -195,6 +195,12 @@ def test_a_suite_widens_what_a_score_is_a_share_of(tmp_path):
     assert "not in the suite" in refused(tmp_path / "all", "--problems", tmp_path / "part/problems")
 
 
+def test_the_exported_file_names_the_rules_and_the_sizes_too(tmp_path):
+    made(tmp_path, {1: [right(1.0, sizes={"n": 8})]}, precision="bf16").export("strict")
+    found = scored(tmp_path / "eval_results.json", "--protocol", "strict")
+    assert found["protocol"] == "strict, bf16" and "shrunken" in found["notes"][0]
+
+
 def test_a_baseline_file_does_not_fit_shrunken_problems(tmp_path):
     made(tmp_path, {1: [right(1.0, sizes={"n": 8})]}).export("strict")
     assert "shrunken" in scored(tmp_path)["notes"][0]

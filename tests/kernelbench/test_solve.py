@@ -73,6 +73,28 @@ def test_a_rejected_plan_gives_way_and_is_reported(solve, tmp_path):
     assert "triton" not in solution.read_text()
 
 
+def test_a_plan_that_ran_out_of_time_is_tried_again_with_more(solve, tmp_path):
+    flags = ["--device", "cpu", "--judge", "--json"]
+    (row,) = json.loads(solve([SMOOTH.code], "--timeout", 0.001, *flags).stdout)["problems"]
+    assert row["chosen"] == "pytorch" and "rejected as timeout" in row["plans"][0]["failure"]
+    second = call("solve", tmp_path / "run", *flags)
+    assert [(row["chosen"], row["verdict"]) for row in solved(second)] == [("fused", "correct")]
+    assert "0 of 1 problems to compile" in second.stderr
+
+
+def test_a_solution_outlives_a_failed_compile_and_a_gpus_plans_a_cpu(solve, tmp_path):
+    assert solve([SMOOTH.code], "--device", "cpu").exit_code == 0
+    files = [*(tmp_path / "run").glob("solved/*"), *(tmp_path / "run").glob("*_kernel.py")]
+    before, again = [path.read_text() for path in files], ("solve", tmp_path / "run", "--device")
+    failed = call(*again, "cpu", "--budget", 1e-9)
+    assert failed.exit_code == 1 and "keeps its old solution" in failed.stderr
+    assert [path.read_text() for path in files] == before
+    assert "without --again" in call(*again, "cpu", "--again", "--time-limit", 0.001).stderr
+    assert "1 of 1 problems to compile" in call(*again, "cpu").stderr
+    files[0].write_text(before[0].replace('"device": "cpu"', '"device": "cuda:0"'))
+    assert "0 of 1 problems to compile" in call(*again, "cpu", "--again").stderr
+
+
 def test_a_broken_problem_stops_no_other_and_no_edit_is_lost(solve, tmp_path):
     broken, crashing = "class Model(:", "import os\nos._exit(7)"
     rows = solved(solve([broken, crashing, SMOOTH.code], "--device", "cpu", "--json"), 1)

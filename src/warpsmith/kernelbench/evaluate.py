@@ -12,7 +12,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import judge
 from warpsmith.kernelbench.problems import Problem
 from warpsmith.kernelbench.runs import Key, Run
-from warpsmith.kernelbench.verdict import Rules, Verdict
+from warpsmith.kernelbench.verdict import Protocol, Rules, Verdict
 
 Job = tuple[Problem, int, str]  # with the sample's id and its source
 Item = TypeVar("Item")
@@ -48,8 +48,10 @@ def evaluate(
         gpu = cluster.connect(ray, rules)
     else:
         gpu = judge.device_of(rules) != "cpu"
-    kept = {} if again else run.judged(rules.protocol)
-    todo = [key for key in keys if key not in kept or not _stands(*kept[key], rules, gpu)]
+    if again:
+        _discard(run, keys, rules.protocol, gpu, progress)
+    kept = run.judged(rules.protocol)
+    todo = [key for key in keys if key not in kept or not stands(*kept[key], rules, gpu)]
     work = [(problems[problem], sample, run.solution(problem, sample)) for problem, sample in todo]
     progress(f"{len(todo)} of {len(keys)} solutions to judge, under the {rules.protocol} protocol")
     results = cluster.judged(work, rules, gpu) if ray else _judged(work, rules, jobs, deadline)
@@ -58,7 +60,7 @@ def evaluate(
             run.save_verdict(problem, sample, code, rules, verdict)
             progress(f"{count}/{len(todo)} {problem.name}, sample {sample}: {verdict.reason}")
     except TimeoutError:
-        progress("stopped at the time limit: the same command judges the rest")
+        progress(stopped(again))
     finally:
         run.export(rules.protocol)
     return {key: verdict for key, verdict in run.verdicts(rules.protocol).items() if key in keys}
@@ -70,7 +72,24 @@ def deadline_in(seconds: float | None) -> float | None:
     return seconds and time.monotonic() + seconds
 
 
-def _stands(old: Rules, verdict: Verdict, new: Rules, gpu: bool) -> bool:
+def stopped(again: bool) -> str:
+    how = ", without --again," if again else ""
+    return f"stopped at the time limit: the same command{how} does the rest"
+
+
+def _discard(
+    run: Run, keys: Collection[Key], protocol: Protocol, gpu: bool, say: Callable[[str], None]
+) -> None:
+    """All at once, so that a run which is cut short leaves none to pass for a new one."""
+    old = {} if gpu else run.verdicts(protocol)
+    stay = {key for key in keys if key in old and old[key].from_gpu}
+    for key in set(keys) - stay:
+        run.drop_verdict(*key, protocol)
+    if stay:
+        say(f"{len(stay)} of the verdicts are a GPU's, and stay: this is a CPU")
+
+
+def stands(old: Rules, verdict: Verdict, new: Rules, gpu: bool) -> bool:
     """Whether judging again could say no more. A GPU's verdict is never replaced by a CPU's."""
     if verdict.reason == "bad_problem" or (gpu and verdict.device == "cpu"):
         return False

@@ -20,10 +20,9 @@ from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.kernelbench import judge, prompts, transcript
 from warpsmith.kernelbench.endpoint import Budget, Endpoint, OutOfTokens, Refused
 from warpsmith.kernelbench.problems import Problem, read_source
-from warpsmith.kernelbench.results import describe
 from warpsmith.kernelbench.runs import Key, Run
 from warpsmith.kernelbench.transcript import Profile, Transcript, Turn
-from warpsmith.kernelbench.verdict import PROTOCOLS, Rules, Verdict
+from warpsmith.kernelbench.verdict import PROTOCOLS, Rules, Verdict, describe
 from warpsmith.report import record, terminal
 
 Status = Literal["done", "to_ask", "to_judge", "out_of_tokens", "refused", "bad_problem"]

@@ -12,7 +12,7 @@ from typing import Any
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import problems as problem_files
 from warpsmith.kernelbench.runs import BASELINES, RESULTS, Run
-from warpsmith.kernelbench.verdict import PROTOCOLS, Protocol, Rules, Verdict
+from warpsmith.kernelbench.verdict import PROTOCOLS, Protocol, Verdict, describe
 from warpsmith.report.record import from_data
 
 UPSTREAM = "upstream"  # the protocol of results that name none: KernelBench's own evaluator
@@ -118,6 +118,8 @@ def _read_one(
     results = _from_verdicts(run, protocol) if ours else _from_file(file, run.level, protocol)
     beside = {peer: folder / name for peer, name in BASELINES.items() if not ours}
     files = {**{peer: it for peer, it in beside.items() if it.is_file()}, **baselines}
+    for file in baselines.values():
+        _refuse_shrunken(results, file)
     timed = {
         number for peer, it in files.items() for number in _apply(results, run.level, peer, it)
     }
@@ -157,17 +159,6 @@ def _from_verdicts(run: Run, asked: str | None) -> Results:
         entry.samples[sample] = _outcome(verdict) if verdict.judged else None
         entry.defects.update(verdict.defects)
     return results
-
-
-def describe(rules: Rules) -> str:
-    """The protocol, with each choice that changes what is correct."""
-    parts = [
-        rules.protocol,
-        rules.precision * (rules.precision != "fp32"),
-        "gradients" * rules.gradients,
-        f"own kernels at least {100 * rules.min_own_share:g}%" * (rules.min_own_share > 0),
-    ]
-    return ", ".join(filter(None, parts))
 
 
 def _outcome(verdict: Verdict) -> Outcome:
@@ -210,14 +201,15 @@ def _from_file(file: Path, level: int, asked: str | None) -> Results:
             correct = row.compiled and row.correctness
             reason = "correct" if correct else "incorrect" if row.compiled else "compile_error"
             device = str(said["hardware"]) if said.get("hardware") else None
+            reason, shrunk = str(said.get("reason", reason)), bool(said.get("sizes"))
             samples[row.sample_id] = Outcome(
-                row.compiled, correct, str(said.get("reason", reason)), _time(row.runtime), device
+                row.compiled, correct, reason, _time(row.runtime), device, shrunk=shrunk
             )
     if not protocols:
         raise InputError(f"{file} holds no results")
     if len(protocols) > 1:
         raise InputError(f"{file} mixes the protocols {' and '.join(sorted(protocols))}")
-    if asked and protocols != {asked}:
+    if asked and min(protocols).partition(",")[0] != asked:
         raise InputError(f"{file} was judged under the protocol '{min(protocols)}', not '{asked}'")
     return dataclasses.replace(results, protocol=min(protocols))
 
@@ -226,6 +218,12 @@ def _from_file(file: Path, level: int, asked: str | None) -> Results:
 class _Baseline:
     mean: float | None
     hardware: str | None = None
+
+
+def _refuse_shrunken(results: Results, baseline: Path) -> None:
+    for (_, problem), entry in results.problems.items():
+        if any(outcome and outcome.shrunk for outcome in entry.samples.values()):
+            raise InputError(f"problem {problem} was shrunk, so the times in {baseline} do not fit")
 
 
 def _apply(results: Results, level: int, peer: str, file: Path) -> list[int]:
@@ -243,8 +241,6 @@ def _apply(results: Results, level: int, peer: str, file: Path) -> list[int]:
     for (_, problem), entry in results.problems.items():
         baseline = times.get(problem, _Baseline(None))
         for outcome in filter(None, entry.samples.values()):
-            if outcome.shrunk:
-                raise InputError(f"problem {problem} was shrunk, so the times in {file} do not fit")
             outcome.peers.pop(peer, None)
             if (ms := _time(baseline.mean)) and outcome.ms:
                 outcome.peers[peer] = ms

@@ -21,7 +21,7 @@ from warpsmith.base import cache, files
 from warpsmith.base.errors import InputError
 from warpsmith.kernelbench import problems as problem_files
 from warpsmith.kernelbench.problems import Problem
-from warpsmith.kernelbench.verdict import Protocol, Rules, Stats, Verdict
+from warpsmith.kernelbench.verdict import Protocol, Rules, Stats, Verdict, describe
 from warpsmith.report.record import from_data, to_data
 
 FORMAT = 1
@@ -106,21 +106,28 @@ class Run:
     def save_verdict(
         self, problem: Problem, sample: int, code: str, rules: Rules, verdict: Verdict
     ) -> None:
-        """`code` is the solution that was judged. The verdict counts while the file holds it."""
-        record = {"format": FORMAT, "judged": _digest(problem, code), "rules": rules}
+        """`code` is the solution that was judged. The verdict counts while the file holds it.
+
+        A GPU's verdict on the same code gives way only to another GPU's.
+        """
         path = self._verdict_path(problem.id, sample, rules.protocol)
+        if not verdict.from_gpu and (old := _read_verdict(path, problem, code)) and old[1].from_gpu:
+            return
+        record = {"format": FORMAT, "judged": _digest(problem, code), "rules": rules}
         write_json(path, {**record, "verdict": verdict})
+
+    def drop_verdict(self, problem: int, sample: int, protocol: Protocol) -> None:
+        self._verdict_path(problem, sample, protocol).unlink(missing_ok=True)
 
     def judged(self, protocol: Protocol) -> dict[Key, tuple[Rules, Verdict]]:
         """Each verdict that is about the present files, with the rules that it was given under."""
         problems, found = {problem.id: problem for problem in self.problems()}, {}
         for key in self.solutions():
             path = self._verdict_path(*key, protocol)
-            if key[0] in problems and path.exists():
-                data = read_json(path)
-                if data.get("judged") == _digest(problems[key[0]], self.solution(*key)):
-                    rules = from_data(Rules, data.get("rules"), f"{path}: rules")
-                    found[key] = rules, from_data(Verdict, data.get("verdict"), f"{path}: verdict")
+            if key[0] in problems and (
+                known := _read_verdict(path, problems[key[0]], self.solution(*key))
+            ):
+                found[key] = known
         return found
 
     def verdicts(self, protocol: Protocol) -> dict[Key, Verdict]:
@@ -129,15 +136,15 @@ class Run:
     def export(self, protocol: Protocol) -> None:
         """Write KernelBench's own files from this protocol's verdicts."""
         names = {problem.id: problem.name for problem in self.problems()}
-        verdicts = self.verdicts(protocol)
+        judged = self.judged(protocol)
         results: dict[str, list[dict[str, Any]]] = {}
-        for (problem, sample), verdict in verdicts.items():
-            results.setdefault(str(problem), []).append(_entry(sample, verdict))
+        for (problem, sample), (rules, verdict) in judged.items():
+            results.setdefault(str(problem), []).append(_entry(sample, rules, verdict))
         write_json(self.path / RESULTS, results)
         for peer, file in BASELINES.items():
             times = {
                 names[problem]: _stats(getattr(verdict, peer), verdict)
-                for (problem, _), verdict in reversed(verdicts.items())
+                for (problem, _), (_, verdict) in reversed(judged.items())
                 if getattr(verdict, peer)
             }
             if times:
@@ -163,14 +170,23 @@ def _digest(problem: Problem, code: str) -> str:
     return cache.digest(*("\n".join(text.splitlines()) for text in (problem.code, code)))
 
 
-def _entry(sample: int, verdict: Verdict) -> dict[str, Any]:
+def _read_verdict(path: Path, problem: Problem, code: str) -> tuple[Rules, Verdict] | None:
+    """None unless there is one on this code."""
+    if not path.exists() or (data := read_json(path)).get("judged") != _digest(problem, code):
+        return None
+    rules = from_data(Rules, data.get("rules"), f"{path}: rules")
+    return rules, from_data(Verdict, data.get("verdict"), f"{path}: verdict")
+
+
+def _entry(sample: int, rules: Rules, verdict: Verdict) -> dict[str, Any]:
     stats = _stats(verdict.runtime, verdict)
-    ours = {"protocol": verdict.protocol, "reason": verdict.reason, "hardware": verdict.device}
+    ours = {"protocol": describe(rules), "reason": verdict.reason, "hardware": verdict.device}
+    sizes = {"sizes": verdict.sizes} if verdict.sizes else {}
     return {
         "sample_id": sample,
         "compiled": verdict.compiled,
         "correctness": verdict.correct,
-        "metadata": {**verdict.metadata, **ours},
+        "metadata": {**verdict.metadata, **ours, **sizes},
         "runtime": stats.get("mean", -1.0),
         "runtime_stats": stats,
     }

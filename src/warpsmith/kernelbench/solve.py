@@ -8,7 +8,7 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,12 @@ from warpsmith.report.record import from_data, to_data
 
 
 @dataclass
+class Rejection:
+    rules: Rules
+    verdict: Verdict
+
+
+@dataclass
 class Solved:
     problem: int
     name: str
@@ -31,6 +37,7 @@ class Solved:
     plans: list[Candidate]  # the best first
     failure: str = ""  # why there are none
     verdict: str | None = None  # the judge's reason, for the chosen one
+    rejected: dict[str, Rejection] = field(default_factory=dict)  # by the plan's name
 
     @property
     def chosen(self) -> Candidate | None:
@@ -51,18 +58,25 @@ class Solver:
     ) -> list[Solved]:
         """At `deadline` it ends the work in hand, and leaves that and the rest to a later call."""
         device = judge.device_of(self.rules)
-        found = {p.id: old for p in problems if (old := self._earlier(p))}
+        found = {p.id: old for p in problems if (old := self._earlier(p.id))}
         for problem in problems:
             self._refuse_to_replace(problem, found.get(problem.id))
         self.run.add_problems(problems)
-        todo = [p for p in problems if again or not self._stands(p, found.get(p.id), device)]
+        for old in found.values():
+            if again:
+                self._outdate(old, device)
+            if judged:
+                self._reprieve(old, device)
+        todo = [p for p in problems if not self._stands(p, found.get(p.id), device)]
         self.progress(f"{len(todo)} of {len(problems)} problems to compile")
         jobs = self.jobs or evaluate.usual_jobs(device != "cpu")
         at_once = judged and min(jobs, len(todo)) > 1
 
         def one(problem: Problem) -> Solved:
             solved = self._compile(problem)
-            self._save(solved, found.get(problem.id))
+            self._save(solved, old := found.get(problem.id))
+            if old and old.plans and not solved.plans:
+                self.progress(f"{problem.name} could not be compiled, and keeps its old solution")
             found[problem.id] = solved
             if at_once:  # the GPU judges this one while the cores compile others
                 self._judge_beside_others(problem, solved)
@@ -74,7 +88,7 @@ class Solver:
                 said = f", {solved.verdict}" if solved.verdict else ""
                 self.progress(f"{count}/{len(todo)} {problem.name}: {outcome}{said}")
         except TimeoutError:
-            self.progress("stopped at the time limit: the same command does the rest")
+            self.progress(evaluate.stopped(again))
             if at_once:
                 self.run.export(self.rules.protocol)
         listed = [found[problem.id] for problem in problems if problem.id in found]
@@ -96,6 +110,22 @@ class Solver:
         if (old.device == "cpu") != (device == "cpu"):
             return device == "cpu"
         return old.terms == self._terms(problem)
+
+    def _outdate(self, old: Solved, device: str) -> None:
+        """Saved at once, so that a run which is cut short goes on without `again`."""
+        if device == "cpu" and old.device != "cpu" and old.plans:
+            self.progress(f"{old.name} was solved on a GPU, and stays: this is a CPU")
+        else:
+            old.terms = ""
+            self._save(old, old)
+
+    def _reprieve(self, old: Solved, device: str) -> None:
+        """A plan that was rejected under other rules or limits gets another try."""
+        for plan in old.plans:
+            why = old.rejected.get(plan.name)
+            if why and not evaluate.stands(why.rules, why.verdict, self.rules, device != "cpu"):
+                del old.rejected[plan.name]
+                plan.failure, old.verdict = "", None
 
     def _compile(self, problem: Problem) -> Solved:
         device = judge.device_of(self.rules)
@@ -138,6 +168,7 @@ class Solver:
         others = [plan for plan in solved.plans if plan is not chosen and not plan.failure]
         if chosen and others and verdict.judged and not verdict:
             chosen.failure = f"rejected as {verdict.reason}: {verdict.detail}"
+            solved.rejected[chosen.name] = Rejection(self.rules, verdict)
             solved.verdict = None
         self._save(solved, before)
         return solved.verdict is not None
@@ -146,8 +177,8 @@ class Solver:
         name = self.run.solution_path(problem, self.sample).with_suffix(".json").name
         return self.run.path / "solved" / name
 
-    def _earlier(self, problem: Problem) -> Solved | None:
-        path = self._path(problem.id)
+    def _earlier(self, problem: int) -> Solved | None:
+        path = self._path(problem)
         return from_data(Solved, runs.read_json(path), str(path)) if path.exists() else None
 
     def _refuse_to_replace(self, problem: Problem, old: Solved | None) -> None:
@@ -161,6 +192,8 @@ class Solver:
 
     def _save(self, solved: Solved, old: Solved | None) -> None:
         """At every moment the solution is one of the record's, so it is known to be ours."""
+        if not solved.plans and (saved := self._earlier(solved.problem)) and saved.plans:
+            return  # a failure to compile again must not cost the solution
         path = self.run.solution_path(solved.problem, self.sample)
         if old is None or old.plans is not solved.plans:
             path.unlink(missing_ok=True)

@@ -76,6 +76,17 @@ class Rules:
             raise InputError("gradients and min_own_share need the strict protocol")
 
 
+def describe(rules: Rules) -> str:
+    """The protocol, with each choice that changes what is correct."""
+    parts = [
+        rules.protocol,
+        rules.precision * (rules.precision != "fp32"),
+        "gradients" * rules.gradients,
+        f"own kernels at least {100 * rules.min_own_share:g}%" * (rules.min_own_share > 0),
+    ]
+    return ", ".join(filter(None, parts))
+
+
 @dataclass(frozen=True)
 class Stats:
     """Milliseconds, under KernelBench's names."""
@@ -116,6 +127,11 @@ class Verdict:
     def judged(self) -> bool:
         """False where the fault is not the solution's."""
         return self.reason not in ("needs_gpu", "bad_problem")
+
+    @property
+    def from_gpu(self) -> bool:
+        """No CPU's verdict replaces such a one."""
+        return self.judged and self.device != "cpu"
 
     @property
     def speedup(self) -> float | None:
