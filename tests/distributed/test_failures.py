@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from unittest import mock
 
 import peers_on_cpu
 import pytest
@@ -10,11 +11,12 @@ import torch
 import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from queue_on_cpu import Queue
 from ranks import DIED, on_ranks, outcome
 
 import warpsmith.distributed as wd
 from warpsmith import InputError
-from warpsmith.distributed import calls, routes
+from warpsmith.distributed import calls, routes, watch
 from warpsmith.distributed.routes import Place
 from warpsmith.distributed.team import Team
 
@@ -120,6 +122,32 @@ def too_late(rank, library):
 def test_after_a_failure_replays_leave_at_once_with_nan_and_a_late_rank_learns_why():
     late, early = ("3.0", {"nan"}, (0,)), ("nan", {"nan"}, (0,))
     assert on_ranks(3, too_late, peers_on_cpu.built()) == [late, early, early]
+
+
+def closes_behind_nccl(rank, library):
+    """Rank 0's tensor is for NCCL and rank 1's is not, so a kernel reports before the watch."""
+    machine = peers_on_cpu.install(library)
+    watch.queued_on, routes.MOST_BYTES = Queue, 1000
+    comm, team = wd.Communicator(buffer_bytes=2**16), Team.of()
+    comm.all_reduce(torch.ones(251))
+    comm.barrier()
+    team.share("both have met it")
+    comm.timeout = LIMIT
+
+    def drain():
+        assert rank or Queue.aborted.wait(20), "nothing ends NCCL's kernel"
+
+    machine.gpus[0].drain, Queue.stuck = drain, rank == 0
+    with peers_on_cpu.capture(machine) as later, mock.patch.object(dist, "all_reduce"):
+        comm.all_reduce(torch.ones(251 - rank))
+    later[0]()
+    kind = outcome(comm.check)[0]
+    comm.close()
+    return kind
+
+
+def test_closing_after_a_failure_does_not_wait_for_a_kernel_that_nobody_matches():
+    assert on_ranks(2, closes_behind_nccl, peers_on_cpu.built()) == ["InputError"] * 2
 
 
 def cannot_map(rank, library):

@@ -1,5 +1,6 @@
 """Collectives: the GPU's own where ranks can map each other's memory, or else the backend's."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -196,10 +197,11 @@ class Communicator:
                 self.check()
         finally:
             self.closed = True
-            if self._backend:
-                self._backend.watch.close()
-            if self._peers:
-                self._peers.close(sound=not self._failure)
+            with contextlib.ExitStack() as last:
+                if self._backend:  # the peers wait for the GPU, which only its abort may free
+                    last.callback(self._backend.watch.close)
+                if self._peers:
+                    self._peers.close(sound=not self._failure)
 
     def __enter__(self) -> "Communicator":
         return self
