@@ -171,6 +171,33 @@ def test_a_failure_on_all_ranks_leaves_their_groups():
     assert failing(fault, timeout=60) == wanted
 
 
+@pytest.mark.parametrize("own", [False, True])
+def test_a_store_that_freezes_ends_the_search(monkeypatch, own):
+    thawed, frozen = threading.Event(), threading.Event()
+
+    def fault(rank, wait):
+        frozen.set()
+        if own:
+            raise InputError("no room")
+
+    def freezing(method):
+        def call(*arguments):
+            assert not frozen.is_set() or thawed.wait(30), "it waited for the store"
+            return method(*arguments)
+
+        return call
+
+    monkeypatch.setattr("warpsmith.distributed.team.STORE_GRACE", 0.1)
+    for name in "set", "check", "compare_set", "multi_get":
+        monkeypatch.setattr(dist.Store, name, freezing(getattr(dist.Store, name)))
+    try:
+        found = failing(fault, timeout=0.3)
+    finally:
+        thawed.set()
+    assert all(aborted for _, aborted in found)
+    assert {error[0] for error, _ in found} <= {"RankError", "InputError" if own else "RankError"}
+
+
 def test_a_rank_that_is_stuck_in_a_trial_is_named():
     found = failing(lambda rank, wait: rank == 2 and wait())
     assert [(error[::2], aborted) for error, aborted in found] == [(("RankError", (2,)), True)] * 3

@@ -64,6 +64,7 @@ class Team:
         self.rank, self.size = rank, len(ranks)
         self.ranks = tuple(ranks)  # the global number of each, which messages use
         self.failure: RankError | None = None  # after one, the ranks are out of step for good
+        self.store_lost = False
         self._round, self._stores = 0, itertools.count()
 
     @classmethod
@@ -139,7 +140,7 @@ class Team:
         return self.failure
 
     def lost_store(self, what: str, error: Exception | None = None) -> RankError:
-        cause = first_line(error) if error else "it does not answer"
+        self.store_lost, cause = True, first_line(error) if error else "it does not answer"
         words = f"the ranks' store was lost during {what}: rank 0 or its node has died"
         self.failure = RankError(f"{words} ({cause:.200})", [0])
         return self.failure

@@ -7,16 +7,15 @@ thread listens for as long as the search lasts, and aborts their communicators.
 import contextlib
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 
 from warpsmith.base.errors import WarpsmithError
 from warpsmith.distributed.ledger import Ledger
-from warpsmith.distributed.team import RankError, Team
+from warpsmith.distributed.team import Answer, RankError, Team
 from warpsmith.measure.timing import wait
 
 GRACE = 5.0  # seconds for the others to fail in the same call, which leaves the groups usable
@@ -47,12 +46,12 @@ class Vigil:
                 return
             own = not (isinstance(error, RankError) or self._ledger.failure)
             if own:
-                with contextlib.suppress(dist.DistError):
-                    self._notes.set(str(self.team.rank), f"{type(error).__name__}: {error!s:.300}")
+                note = f"{type(error).__name__}: {error!s:.300}"
+                self._ask(lambda: self._notes.set(str(self.team.rank), note))
             if self._all_give_up():
                 return
             named = error if isinstance(error, RankError) else self.team.failure
-            self.team.failure = cause = self._blame() or named
+            self.team.failure = cause = self._ask(self._blame) or named
             if cause and not own and cause is not error:
                 raise cause from error
 
@@ -71,16 +70,13 @@ class Vigil:
 
     def _all_give_up(self) -> bool:
         """If not, the ledger fails, and so has the groups aborted on every rank."""
-        team, timeout = self.team, self.team.timeout
-        team.timeout = min(timeout, GRACE)
         try:
-            self._ledger.enter(json.dumps([f"an error in {self.what}", {}]), hold=True)
+            with self._briefly():
+                self._ledger.enter(json.dumps([f"an error in {self.what}", {}]), hold=True)
         except WarpsmithError:
             return False
-        finally:
-            team.timeout = timeout
         # If some got further than others, their collectives would never end.
-        timer = threading.Timer(timeout, self.abort)
+        timer = threading.Timer(self.team.timeout, self.abort)
         timer.start()
         try:
             with contextlib.suppress(RuntimeError):
@@ -90,11 +86,23 @@ class Vigil:
         return True
 
     def _blame(self) -> RankError | None:
-        with contextlib.suppress(dist.DistError):
-            if failed := [at for at in range(self.team.size) if self._notes.check([str(at)])]:
-                ranks, note = (
-                    [self.team.ranks[at] for at in failed],
-                    self._notes.get(str(failed[0])),
-                )
-                return RankError(f"rank {ranks[0]} failed in {self.what}: {note.decode()}", ranks)
+        if not (failed := [at for at in range(self.team.size) if self._notes.check([str(at)])]):
+            return None
+        ranks, note = [self.team.ranks[at] for at in failed], self._notes.get(str(failed[0]))
+        return RankError(f"rank {ranks[0]} failed in {self.what}: {note.decode()}", ranks)
+
+    def _ask(self, question: Callable[[], Answer]) -> Answer | None:
+        """None if the store is lost, where a plain call of it might never end."""
+        with contextlib.suppress(RankError), self._briefly():
+            if not self.team.store_lost:
+                return self.team.ask(self.what, lambda _: question())
         return None
+
+    @contextlib.contextmanager
+    def _briefly(self) -> Iterator[None]:
+        timeout = self.team.timeout
+        self.team.timeout = min(timeout, GRACE)
+        try:
+            yield
+        finally:
+            self.team.timeout = timeout
