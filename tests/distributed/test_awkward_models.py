@@ -107,6 +107,51 @@ def test_training_goes_on_after_a_step_that_failed_on_all_ranks():
     assert on_ranks(2, follow, "cpu", FAILURES) == [0, 0]
 
 
+def in_company(rank, device, sharded):
+    """The step also runs a head and a frozen teacher, which are parallel models of their own."""
+    mesh = init_device_mesh(device, (2,))
+
+    def parallel(frozen=False):
+        net = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6)).to(device)
+        if sharded or frozen:
+            return [fully_shard(part, mesh=mesh) for part in (net[0], net)][-1]
+        return DDP(net)
+
+    def run(tuned, warm, failing):
+        torch.manual_seed(0)
+        model, head, teacher = parallel(), parallel(), parallel(True).requires_grad_(False)
+        x, failures = torch.randn(4, 6, device=device) + rank, []
+
+        def step():
+            with torch.no_grad():
+                target = teacher(x)
+            hidden = model(x)
+            loss = (head(hidden) - target).square().mean()
+            fail(failures)
+            loss.backward()
+
+        if warm:
+            step()
+        if tuned and failing:
+            failures.append("once")
+            assert outcome(overlap, model, step, seconds=0)[1] == "tripped"
+            failures.clear()
+        elif tuned:
+            overlap(model, step, seconds=0)
+        step()
+        found = [p.grad for each in (model, head) for p in each.parameters()]
+        found += teacher.state_dict().values()  # in shards, though its root is gathered now
+        return [getattr(tensor, "_local_tensor", tensor) for tensor in found]
+
+    for case in itertools.product((False, True), repeat=2):
+        assert_close(run(True, *case), run(False, *case), msg=lambda text, at=case: f"{at}: {text}")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_other_models_of_a_step_are_put_back_too(sharded):
+    assert on_ranks(2, in_company, "cpu", sharded) == [None, None]
+
+
 def one_fails(rank, device, sharded, timeout):
     net, model, step = built("plain", init_device_mesh(device, (2,)) if sharded else None, device)
     calls, vigil.GRACE = itertools.count(), 0.2
@@ -144,6 +189,9 @@ def lifetimes(rank):
     for each in (group, dist.group.WORLD):
         limit = each._get_backend(torch.device("cpu")).options._timeout
         assert limit == datetime.timedelta(seconds=100)
+    dist.group.WORLD.set_timeout(limit := datetime.timedelta(seconds=77))
+    other_step()
+    assert group._get_backend(torch.device("cpu")).options._timeout == limit
     with mock.patch.object(copies, "is_capturing", lambda device: True):
         other_step()
     overlap(second, setting=Setting())
@@ -156,6 +204,7 @@ def test_a_communicator_lasts_while_another_model_or_a_graph_may_use_it():
 
 def on_a_gpu(rank):
     follow(rank, "cuda", ("reentrant", "forward", "backward"))
+    in_company(rank, "cuda", True)
     return one_fails(rank, "cuda", False, 20)
 
 

@@ -23,6 +23,7 @@ from warpsmith import InputError
 from warpsmith.base import footprint
 from warpsmith.distributed import Footprint, RankError, Setting, copies, overlap, training
 from warpsmith.distributed.setting import Space
+from warpsmith.distributed.team import Team
 
 ROOM = Footprint(shared_bytes=4096, resident=2, free_sms=2)
 SETTINGS = [
@@ -195,6 +196,37 @@ def in_effect(rank, device):
 
 def test_a_setting_is_in_effect_only_while_there_are_collectives():
     assert on_ranks(2, in_effect, "cpu") == [None, None]
+
+
+def buckets_done(rank):
+    """Whether the first bucket is reduced when the backward pass goes on, with rank 1 late."""
+    found = []
+    for overlapped in False, True:
+        model = DDP(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), bucket_cap_mb=1e-5)
+        overlap(model, setting=Setting(overlapped=overlapped))
+        for _ in range(2):  # DDP has several buckets from its second step on
+            model(torch.ones(4)).sum().backward()
+        ((_, parallel),), team = model._comm_hooks, Team.of()
+
+        def went_on(_, parallel=parallel, team=team, overlapped=overlapped):
+            found.append(parallel.reducing[0].is_completed())
+            if overlapped:
+                team.share("rank 0 has gone on")
+
+        def watch(module, inputs, output, went_on=went_on):
+            output.register_hook(went_on)
+
+        if rank == 0:
+            model.module[0].register_forward_hook(watch)
+        loss = model(torch.ones(4)).sum()
+        if rank == 1:
+            team.share("rank 0 has gone on") if overlapped else time.sleep(0.3)
+        loss.backward()
+    return found
+
+
+def test_only_in_sequence_does_the_backward_pass_wait_for_a_bucket():
+    assert on_ranks(2, buckets_done) == [[True, False], []]
 
 
 def refusals(rank):

@@ -64,9 +64,12 @@ class Copies:
             self.team.agree("making a communicator", priority=kind[0], blocks=kind[1])
             self.made[kind] = self._elsewhere(kind) or self._make(*kind)
             _in_use[self] = None
+        group, limit = self.made[kind], self.backend.options._timeout
         if capturing:
-            _captured.add(self.made[kind])
-        return self.made[kind]
+            _captured.add(group)
+        if group._get_backend(self.device).options._timeout != limit:  # the program changed it
+            group.set_timeout(limit)
+        return group
 
     def keep(self, kinds: Collection[Kind] = (), failed: bool = False) -> None:
         """Destroys the others. After a failure the ranks are out of step, so none is waited for."""

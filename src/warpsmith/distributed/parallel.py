@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from warpsmith.base.errors import InputError
 from warpsmith.distributed.copies import Copies, Kind, kind_of
+from warpsmith.distributed.leftovers import ACCUMULATING, settle, units_of
 from warpsmith.distributed.lookout import Lookout
 from warpsmith.distributed.setting import Setting
 from warpsmith.distributed.team import Team
@@ -80,15 +81,14 @@ class Parallel:
 
     def tuning(self) -> contextlib.AbstractContextManager[None]:
         """Around the copying and restoring of the model's state."""
-        raise NotImplementedError
+        return contextlib.nullcontext()
 
     def end_step(self) -> bool:
         """Leaves no gradient half reduced. False unless the step had reduced them all itself."""
         raise NotImplementedError
 
     def recover(self) -> None:
-        """After a step that ended halfway, and once the device is idle, so that another can run."""
-        raise NotImplementedError
+        """After a step that ended halfway: waits for whatever still writes to the model."""
 
 
 def parallel_of(model: object) -> Callable[[], Parallel]:
@@ -158,7 +158,7 @@ class Replicated(Parallel):
         # The reducer's record of which parameters those passes used could not be put back.
         unsynced = not synced and any(x.grad is not None for x in model.parameters())
         if unsynced and model.find_unused_parameters:
-            raise InputError(_ACCUMULATING)
+            raise InputError(ACCUMULATING)
         self.started = []
         try:
             yield
@@ -170,15 +170,9 @@ class Replicated(Parallel):
         return bool(started)
 
     def recover(self) -> None:
-        model: Any = self.model()
         for work in self.started or ():  # gloo's threads may still be writing to the buckets
             with contextlib.suppress(RuntimeError):
                 work.wait()
-        try:
-            model._check_reducer_finalized()
-        except RuntimeError:
-            model._has_rebuilt_buckets = False
-            model.reducer._reset_state()
 
     def await_buckets(self) -> None:
         """Just before the reducer would, since it turns any error into a plain RuntimeError."""
@@ -186,9 +180,6 @@ class Replicated(Parallel):
         with self.lookout.waiting():
             for work in works.values():
                 work.wait()
-
-
-_ACCUMULATING = "some gradients are not yet reduced: call overlap between two optimizer steps"
 
 
 def _reduce_bucket(state: Replicated, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -228,7 +219,7 @@ class Sharded(Parallel):
         for state in states:  # outermost first, as the first forward pass would
             state._lazy_init()
         roots = [module for module, state in zip(modules, states) if state._is_root]
-        self.roots, self.modules, self.units = roots, modules, _units(modules)
+        self.modules, self.units = modules, units_of(modules)
         meshes = (mesh for u in self.units for mesh in (u.mesh_info, u.post_forward_mesh_info))
         self.slots = [
             (mesh, name, group)
@@ -257,7 +248,7 @@ class Sharded(Parallel):
 
     @classmethod
     def of(cls, modules: list[Any]) -> Callable[[], Parallel]:
-        for unit in _units(modules):
+        for unit in units_of(modules):
             for comm in (unit._all_gather_comm, unit._reduce_scatter_comm):
                 if (name := type(comm).__name__) not in _PLAIN_COMMS:
                     raise InputError(
@@ -309,37 +300,10 @@ class Sharded(Parallel):
                 if tensor.grad_fn is not None:
                     tensor.register_hook(lambda _: self.hold_for_backward())
 
-    @contextlib.contextmanager
-    def tuning(self) -> Iterator[None]:
-        if any(self._pending()):
-            raise InputError(_ACCUMULATING)
-        self._reshard()
-        yield
-
     def end_step(self) -> bool:
-        pending = list(self._pending())
-        for owner, name in pending:
-            setattr(owner, name, None)
-        self._reshard()
+        reduced = settle(self.modules)
         shards = (each.sharded_param for unit in self.units for each in unit.fsdp_params)
-        return not pending and any(shard.grad is not None for shard in shards)
-
-    def recover(self) -> None:
-        for root in self.roots:
-            getattr(type(root), "reset_iter_state", _forget_step)(root)
-        self.end_step()
-
-    def _reshard(self) -> None:
-        for module in self.modules:
-            module.reshard()
-
-    def _pending(self) -> Iterator[tuple[Any, str]]:
-        """Where gradients lie that have not yet reached the shards."""
-        places = [(unit, "_partial_reduce_output") for unit in self.units]
-        for each in (each for unit in self.units for each in unit.fsdp_params):
-            whole = getattr(each, "_unsharded_param", None)
-            places += (each, "unsharded_accumulated_grad"), (whole, "grad")
-        return (place for place in places if getattr(*place, None) is not None)
+        return reduced and any(shard.grad is not None for shard in shards)
 
 
 def _gathers_on(unit: Any) -> list[Any]:
@@ -355,27 +319,3 @@ def _awaits_on(unit: Any) -> list[Any]:
 def _reduces_on(unit: Any) -> list[Any]:
     streams = unit.comm_ctx
     return [streams.reduce_scatter_stream, streams.all_reduce_stream] if unit.reduce_grads else []
-
-
-def _forget_step(root: Any) -> None:
-    """For a PyTorch that has no way of its own. Left alone, FSDP2 would skip later reductions."""
-    top = root._get_fsdp_state()
-    shared, streams = top._state_ctx, top._comm_ctx
-    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
-    streams.all_gather_state = streams.reduce_scatter_state = None
-    streams.post_forward_order.clear()
-    for state in shared.all_states:
-        state._training_state = idle = type(state._training_state).IDLE
-        state._modules_to_run_forward.clear()
-        for unit in _units(state._modules):
-            unit._training_state = idle
-            unit.finalize_backward()
-
-
-def _units(modules: list[Any]) -> list[Any]:
-    """The groups of parameters that are gathered together. Newer PyTorch has several a module."""
-    units: list[Any] = []
-    for state in (module._get_fsdp_state() for module in modules):
-        several = hasattr(state, "_fsdp_param_groups")
-        units += state._fsdp_param_groups if several else [state._fsdp_param_group]
-    return list(dict.fromkeys(filter(None, units)))

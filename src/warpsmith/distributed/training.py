@@ -6,16 +6,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from warpsmith.base.errors import InputError
+from warpsmith.distributed.leftovers import unchanged
 from warpsmith.distributed.parallel import Parallel, parallel_of
 from warpsmith.distributed.search import Tuning, check_budget, search
 from warpsmith.distributed.setting import NCCL_BLOCKS, Setting, Space, check_setting
 from warpsmith.distributed.team import TIMEOUT, Team
 from warpsmith.distributed.watch import Watch
-from warpsmith.measure import state
 
 
 def overlap(
@@ -107,7 +106,7 @@ def _tune(
         watch = stack.enter_context(contextlib.closing(Watch(team, parallel.device, others)))
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer))
         with _refusing_together(team):
-            stack.enter_context(_unchanged(model, step))
+            stack.enter_context(unchanged(model, step))
         for each in copies.values():
             stack.enter_context(each.limited(team.timeout))
         groups = [team.group, *others]
@@ -124,19 +123,3 @@ def _refuse_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         f"the step calls {type(optimizer).__name__}.step(): "
         "give overlap only the forward and backward passes"
     )
-
-
-@contextlib.contextmanager
-def _unchanged(model: nn.Module, step: Callable[[], object]) -> Iterator[None]:
-    """DDP's own attributes are left: they must stay true to its reducer, which has moved on."""
-    nodes = state.owned([model, step]).values()
-    local = (getattr(node, "_local_tensor", node) for node in nodes)
-    snapshot = state.Snapshot(x for x in local if not isinstance(x, DistributedDataParallel))
-    gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    with state.random_state_kept():
-        try:
-            yield
-        finally:
-            snapshot.restore()
-            for parameter, gradient in gradients:
-                parameter.grad = gradient
