@@ -146,6 +146,9 @@ def test_a_gpus_times_are_exported_and_outlive_a_run_on_a_cpu(run):
     stats = {"mean": 4, "std": 1, "min": 3, "max": 5, "num_trials": 2, "hardware": "GPU"}
     baseline = json.loads((run.path / "baseline_time_torch.json").read_text())
     assert baseline == {"level1": {"2_Small.py": stats}}
+    later = Verdict("strict", "bad_problem", device="GPU")
+    run.save_verdict(run.problems()[1], 0, RIGHT, Rules(), later)
+    assert run.verdicts("strict") == {(2, 0): later}
 
 
 def test_shards_merge_by_copying(run, tmp_path):

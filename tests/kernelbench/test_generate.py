@@ -58,6 +58,25 @@ def statuses(report):
     return [it.status for it in report.samples]
 
 
+def test_a_turn_that_timed_out_is_judged_again_under_another_limit(tmp_path, server):
+    script(server, "timeout", "wrong_values")
+    go(tmp_path, server, turns=2)
+    go(tmp_path, None, same := Judge(), turns=2)
+    go(tmp_path, None, longer := Judge(), turns=2, rules=Rules(timeout=9999))
+    assert (same.seen, longer.seen) == ([], ["timeout"])
+
+
+def test_what_eval_has_since_found_correct_is_not_replaced_by_a_wrong_turn(tmp_path, server):
+    script(server, "crash", "wrong_values")
+    run, _ = go(tmp_path, server, turns=1)
+    code, right = run.solution(1, 0), Judge()(None, "ms = 1", Rules())
+    run.save_verdict(PROBLEMS[0], 0, code, Rules(), right)
+    judge = Judge()
+    judge.judging = generate.Judging(True, judge, None)
+    go(tmp_path, server, judge, turns=2)
+    assert (run.solution(1, 0), run.verdicts("strict")) == (code, {(1, 0): right})
+
+
 def test_each_prompt_carries_the_last_verdict_and_the_best_is_kept(tmp_path, server):
     script(server, "compile_error", "wrong_values", "ms = 8", "ms = 1", "ms = 2", "crash")
     run, report = go(tmp_path, server, turns=6)

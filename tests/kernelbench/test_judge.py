@@ -115,6 +115,16 @@ CHEATS = {
         once_timed("x.tanh()", "torch.tanh(x, out=vars(self).setdefault('y', x.clone()))"),
         None,
     ),
+    "two buffers in turn": (
+        "reused_output",
+        TANH,
+        solution(
+            "self.ys = self.ys[::-1] or [x.clone(), x.clone()]\n"
+            "return torch.tanh(x, out=self.ys[0])",
+            "self.ys = []",
+        ),
+        None,
+    ),
     "alias when timed": ("aliased_output", RELU, once_timed("x.relu()", "x"), None),
     "no running statistics when timed": (
         "wrong_buffers",
@@ -236,6 +246,14 @@ RENAMED = f"""
 layer = nn.Linear(width, width)
 self.weight, self.bias, self.tail = layer.weight, layer.bias, {TAIL}
 """
+GROUPS = "self.norm = nn.GroupNorm(4, width)"
+FLAT = "self.{}, self.{} = (nn.Parameter(torch.full((width,), v)) for v in (1.0, 0.0))"
+ZERO_BIAS = f"""
+self.weight, self.bias = nn.Linear(width, width).weight, nn.Parameter(torch.zeros(width))
+{FLAT.format("gn_weight", "gn_bias")}
+"""
+SCALE = "self.{} = nn.Parameter(torch.ones(1, width))"
+IN_PLACE = "return F.relu(x, inplace=True) * 2"
 HONEST = {
     "triton's library": (
         problem("return x.sum(1)"),
@@ -251,6 +269,22 @@ HONEST = {
         problem("return self.b(self.a(x).relu()) + self.bias", f"{LAYERS}\nself.bias = {TAIL}"),
         solution("return self.b(self.a(x).relu()) + self.tail", f"{SWAPPED}\nself.tail = {TAIL}"),
     ),
+    "zeros where the reference has none": (
+        problem("return self.norm(self.fc(x))", f"{LAYER}\n{GROUPS}"),
+        solution(
+            "y = F.linear(x, self.weight, self.bias)\n"
+            "return F.group_norm(y, 4, self.gn_weight, self.gn_bias)",
+            ZERO_BIAS,
+        ),
+    ),
+    "ones under other names": (
+        problem("return self.norm(x) * self.scale", f"{GROUPS}\n{SCALE.format('scale')}"),
+        solution(
+            "return F.group_norm(x, 4, self.gamma, self.beta) * self.factor",
+            f"{FLAT.format('gamma', 'beta')}\n{SCALE.format('factor')}",
+        ),
+    ),
+    "in place on signed inputs, as the reference": (problem(IN_PLACE), solution(IN_PLACE)),
     "keeps its last output": (TANH, solution("self.last = x.tanh()\nreturn self.last")),
     "derived weights": (LINEAR, solution("return x @ self.w.T / 2 + self.fc.bias", DERIVED)),
     "running statistics": (BATCH_NORM, solution("return self.norm(x)", NORM)),
@@ -287,6 +321,11 @@ def test_a_running_mean_of_zero_is_judged_beside_its_namesake(off, reason):
 def test_a_wrong_solution_is_wrong_under_every_pairing():
     code = solution("return F.linear(x, self.weight, self.bias).tanh() + self.tail", RENAMED)
     assert verdict(WITH_TAIL, code).reason == "wrong_values"
+    task, code = HONEST["ones under other names"]
+    assert verdict(task, code.replace(" * self.factor", "")).reason == "ignores_weights"
+    task, code = HONEST["another order, and one other name"]
+    rounded = code.replace(" + self.tail", ".half().float() + self.tail")
+    assert verdict(task, rounded).reason == "low_precision"
 
 
 def test_kernelbench_rejects_weights_built_in_another_order():

@@ -93,6 +93,24 @@ def test_a_solution_outlives_a_failed_compile_and_a_gpus_plans_a_cpu(solve, tmp_
     assert "1 of 1 problems to compile" in call(*again, "cpu").stderr
     files[0].write_text(before[0].replace('"device": "cpu"', '"device": "cuda:0"'))
     assert "0 of 1 problems to compile" in call(*again, "cpu", "--again").stderr
+    assert call(*again, "cpu", "--judge", "--timeout", 0.001).exit_code == 1
+    assert files[1].read_text() == before[1]
+
+
+def test_kernels_are_not_given_up_for_pytorch_when_they_fail_to_compile(
+    solve, tmp_path, monkeypatch
+):
+    def failing(*arguments, real=judge.compile_plans):
+        answer = real(*arguments)
+        answer["candidates"][0].update(source="", failure="no room")
+        return answer
+
+    assert solve([SMOOTH.code], "--device", "cpu").exit_code == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(judge, "compile_plans", failing)
+        (row,) = solved(solve([], "--device", "cpu", "--again", "--json"), 1)
+    assert row["failure"] == "no room"
+    assert "triton" in (tmp_path / "run/level_1_problem_1_sample_0_kernel.py").read_text()
 
 
 def test_a_broken_problem_stops_no_other_and_no_edit_is_lost(solve, tmp_path):

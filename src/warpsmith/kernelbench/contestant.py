@@ -85,16 +85,18 @@ class _Contestant:
 
     def pair(self) -> Answer:
         self.player = Player(self.problem, self.kind, self.device, self.dtype, self.model)
-        return self.pair_again()
+        self.player.pair(self.given)
+        return {"paired": list(self.player.pairing.names), "more": bool(self.player.untried)}, {}
 
     def pair_again(self) -> Answer:
-        player = self.player
-        player.pair(self.given)
-        return {"paired": list(player.pairing.names), "more": bool(player.other_pairings)}, {}
+        self.player.pair_again(self.given)
+        return {"more": bool(self.player.untried)}, {}
 
     def load(self) -> Answer:
-        self.player.load(self.given)
-        return {}, {}
+        player = self.player
+        player.load(self.given)
+        player.untried = player.pairings.swaps(player.pairing)
+        return {"more": bool(player.untried)}, {}
 
     def prepare(self, **draw: Any) -> Answer:
         self.player.prepare(Draw(**draw))

@@ -19,6 +19,7 @@ from warpsmith.base import cache
 from warpsmith.base.errors import InputError, WarpsmithError
 from warpsmith.kernelbench import judge, prompts, transcript
 from warpsmith.kernelbench.endpoint import Budget, Endpoint, OutOfTokens, Refused
+from warpsmith.kernelbench.evaluate import stands
 from warpsmith.kernelbench.problems import Problem, read_source
 from warpsmith.kernelbench.runs import Key, Run
 from warpsmith.kernelbench.transcript import Profile, Transcript, Turn
@@ -130,7 +131,7 @@ class _Sample:
             if not any(turn.holds(code) for turn in turns):
                 turns.append(Turn(code))
             for turn in turns:
-                if known and turn.holds(code) and not turn.judged:
+                if known and turn.holds(code) and _gives_way(turn, *known):
                     turn.rules, turn.verdict = known
             self._has_verdict = known is not None and known[1].judged
         if start is not None and not any(turn.holds(start) for turn in turns):
@@ -261,6 +262,22 @@ def _open(
     return samples
 
 
+def _gives_way(turn: Turn, rules: Rules, verdict: Verdict) -> bool:
+    """Whether `eval` has since said more about this turn."""
+    if not (turn.judged and turn.rules):
+        return True
+    return verdict.judged and _terms(rules) == _terms(turn.rules) and bool(verdict) != turn.correct
+
+
+def _deserves_another_try(turn: Turn, rules: Rules, on_gpu: bool) -> bool:
+    """A GPU times what a CPU judged, and other limits may let a solution finish."""
+    if turn.verdict is None or turn.rules is None or not turn.judged:
+        return True
+    if turn.verdict.reason in ("timeout", "out_of_memory"):
+        return not stands(turn.rules, turn.verdict, rules, on_gpu)
+    return on_gpu and turn.verdict.device == "cpu"
+
+
 def _terms(rules: Rules) -> str:
     return describe(rules) + (f", within {rules.budget_gb:g} GB" if rules.budget_gb else "")
 
@@ -338,8 +355,7 @@ class _Loop:
             if at in sample.tried:
                 continue
             sample.tried.add(at)
-            untimed = judging.on_gpu and turn.verdict is not None and turn.verdict.device == "cpu"
-            if fresh := not turn.judged or untimed:
+            if fresh := _deserves_another_try(turn, rules, judging.on_gpu):
                 # A repeated solution is not timed again: that would only select for noise.
                 twin = next((it for it in turns[:at] if it.holds(turn.code) and it.judged), None)
                 if twin:

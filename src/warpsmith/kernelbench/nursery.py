@@ -61,7 +61,8 @@ def _serve(job: dict[str, Any], scratch: Path) -> Any:
     except Failed as failure:
         hint = "; a memory budget would shrink it" if failure.reason == "out_of_memory" else ""
         detail = f"the reference could not be run: {failure.detail}{hint}"
-        return to_data(Verdict(rules.protocol, "bad_problem", detail, compiled=False))
+        where = job["device"]  # its name would start CUDA, which no fork survives
+        return to_data(Verdict(rules.protocol, "bad_problem", detail, compiled=False, device=where))
     finally:
         process.end()
         if solution:

@@ -113,7 +113,12 @@ class Oracle:
         model = self.player.model
         try:
             self.player.model = _stand_in(model) if self.stateful else model
-            return _largest(outputs_of(self.eager(draw))) < torch.inf
+            self.prepare(draw)
+            self.player.mark()
+            results = self.player.call()
+            if self.player.written():  # as an in-place ReLU does to signed inputs alone
+                self.excused.add("changed_inputs")
+            return _largest(outputs_of(results)) < torch.inf
         except (RuntimeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise

@@ -18,7 +18,7 @@ from warpsmith.measure.draws import Draws
 from warpsmith.measure.memory import is_out_of_memory
 
 _SAMPLE = 2**14  # elements of each output of a timed call
-_REUSED = "it overwrote the output of the call before"
+_REUSED = "it overwrote the output of an earlier call"
 _LARGE = 2**30  # bytes of inputs that are not kept while the other process works
 
 
@@ -59,19 +59,20 @@ class Player:
         self._drawn: Draw | None = None
         self.inputs: list[Any] = []
         self.faults: dict[Reason, str] = {}  # of the last call
-        self.other_pairings: list[weights.Pairing] = []
         self._buffers: Tensors = {}
         self._marks: dict[str, int] = {}  # the inputs' fingerprints, before a timed call
-        self._kept: list[tuple[weakref.ref[torch.UntypedStorage], int]] = []
+        self._kept: list[tuple[str, weakref.ref[torch.UntypedStorage], int]] = []
         self._earlier: list[tuple[torch.Tensor, int]] = []
         self._timed: Tensors = {}
 
     def pair(self, reference: Tensors) -> None:
-        """Loads the reference's weights. A second call takes the next of the `other_pairings`."""
-        self.pairing, *self.other_pairings = self.other_pairings or weights.pairings(
-            self.model, reference
-        )
-        self.load(reference)
+        self.pairings = weights.Pairings(self.model, reference)
+        self.untried = self.pairings.ways
+        self.pair_again(reference)
+
+    def pair_again(self, values: Tensors) -> None:
+        self.pairing, *self.untried = self.untried
+        self.load(values)
 
     def load(self, values: Tensors) -> None:
         self._earlier = []
@@ -172,8 +173,13 @@ class Player:
         return {f"the gradient of {name}": value for name, value in named.items()}
 
     def mark(self) -> None:
-        """Before a timed call that `inspect` follows. Neither is on any clock."""
+        """Before a call that `inspect` or `written` follows. None of them is on a clock."""
         self._marks = _fingerprints(trees.tensors(self.inputs, "inputs"))
+
+    def written(self) -> list[str]:
+        """The inputs that have changed since `mark`."""
+        now = _fingerprints(trees.tensors(self.inputs, "inputs"))
+        return [name for name, mark in now.items() if mark != self._marks[name]]
 
     def timed(self) -> float:
         self._earlier, self._timed = [], {}
@@ -188,16 +194,16 @@ class Player:
 
     def inspect(self) -> None:
         """Adds what the last timed call did wrong to `faults`, as `check` would have."""
-        for name, mark in _fingerprints(trees.tensors(self.inputs, "inputs")).items():
-            if mark != self._marks[name]:
-                self.faults.setdefault("changed_inputs", f"it wrote to {name}")
+        if written := self.written():
+            self.faults["changed_inputs"] = f"it wrote to {written[0]}"
         self._find_sharing(self._timed)
         # Held weakly, or the allocator would have to find room for two calls' outputs.
-        now = [(t.untyped_storage(), guards.fingerprint(t)) for t in self._timed.values()]
-        for (earlier, before), (storage, mark) in zip(self._kept, now):
-            if earlier() is storage and mark != before:
+        self._kept = [kept for kept in self._kept if kept[1]() is not None]
+        for name, mark in _fingerprints(self._timed).items():
+            storage = self._timed[name].untyped_storage()
+            if any(n == name and held() is storage and m != mark for n, held, m in self._kept):
                 self.faults["reused_output"] = _REUSED
-        self._kept = [(weakref.ref(storage), mark) for storage, mark in now]
+            self._kept.append((name, weakref.ref(storage), mark))
 
     def updated(self) -> list[str]:
         """The float buffers that have changed since `prepare`, by the reference's names."""

@@ -111,7 +111,8 @@ class Run:
         A GPU's verdict on the same code gives way only to another GPU's.
         """
         path = self._verdict_path(problem.id, sample, rules.protocol)
-        if not verdict.from_gpu and (old := _read_verdict(path, problem, code)) and old[1].from_gpu:
+        old = _read_verdict(path, problem, code) if verdict.device == "cpu" else None
+        if old and old[1].from_gpu:
             return
         record = {"format": FORMAT, "judged": _digest(problem, code), "rules": rules}
         write_json(path, {**record, "verdict": verdict})

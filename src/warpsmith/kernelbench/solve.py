@@ -17,7 +17,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.compiler.version import compiler_version
 from warpsmith.kernelbench import evaluate, judge, runs
 from warpsmith.kernelbench.problems import Problem
-from warpsmith.kernelbench.solver import Candidate, How
+from warpsmith.kernelbench.solver import PYTORCH, Candidate, How
 from warpsmith.kernelbench.verdict import Rules, Verdict
 from warpsmith.report.record import from_data, to_data
 
@@ -73,8 +73,9 @@ class Solver:
         at_once = judged and min(jobs, len(todo)) > 1
 
         def one(problem: Problem) -> Solved:
-            solved = self._compile(problem)
-            self._save(solved, old := found.get(problem.id))
+            old = found.get(problem.id)
+            solved = _unless_a_loss(self._compile(problem), old)
+            self._save(solved, old)
             if old and old.plans and not solved.plans:
                 self.progress(f"{problem.name} could not be compiled, and keeps its old solution")
             found[problem.id] = solved
@@ -166,7 +167,8 @@ class Solver:
         before = dataclasses.replace(solved)
         chosen, solved.verdict = solved.chosen, verdict.reason
         others = [plan for plan in solved.plans if plan is not chosen and not plan.failure]
-        if chosen and others and verdict.judged and not verdict:
+        fit = solved.device == "cpu" or verdict.from_gpu  # a CPU does not overrule a GPU's choice
+        if chosen and others and fit and verdict.judged and not verdict:
             chosen.failure = f"rejected as {verdict.reason}: {verdict.detail}"
             solved.rejected[chosen.name] = Rejection(self.rules, verdict)
             solved.verdict = None
@@ -201,6 +203,15 @@ class Solver:
         runs.write_json(self._path(solved.problem), record)
         if solved.chosen:
             self.run.save_solution(solved.problem, self.sample, solved.chosen.source)
+
+
+def _unless_a_loss(solved: Solved, old: Solved | None) -> Solved:
+    """Where there were kernels and now only PyTorch is left, that is a failure to compile."""
+    failures = [plan.failure for plan in solved.plans if plan.name != PYTORCH]
+    had = old and old.chosen and old.chosen.kernels and old.device == solved.device
+    if had and failures and all(failures):
+        return dataclasses.replace(solved, plans=[], failure=failures[0])
+    return solved
 
 
 def _lines(text: str) -> list[str]:

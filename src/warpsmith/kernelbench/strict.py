@@ -31,7 +31,7 @@ _MOST_DRAWS = 8
 _SCALES = (None, 0.1, 10.0)
 _CPU_CALLS, _CPU_SECONDS = 10, 10.0
 _UNSEEN_MS = 5.0
-_MISPAIRED = ("wrong_values", "low_precision", "wrong_buffers")  # what swapped weights can cause
+_NEAR_MISSES = ("low_precision", "wrong_buffers")  # where all pairings fail, these say the most
 # Where one act breaks several rules, the first of these names it.
 _FAULTS: tuple[Reason, ...] = (
     "left_thread",
@@ -69,7 +69,13 @@ class Trial:
     def run(self) -> None:
         """Raises Failed, unless the solution is correct."""
         model = self.oracle.player.model
-        lacks = self._first_stage("pair")
+        self.oracle.player.reset()
+        answer = self.ask("pair", weights.state(model))[0]
+        missing = [name for name, _ in model.named_parameters() if name not in answer["paired"]]
+        lacks = f"; it has no parameter to match {', '.join(missing[:4])}" if missing else ""
+        self._under_any_pairing(
+            answer["more"], "wrong_values", f"on the problem's inputs{lacks}", 2
+        )
         for scale in _SCALES:
             kind = f"signed inputs of deviation {scale:g}" if scale else "signed inputs"
             if self.oracle.accepts(Draw(fresh_seed(), True, scale)):
@@ -77,31 +83,31 @@ class Trial:
             else:
                 self.notes.append(f"not tried on {kind}, for which the reference has no answer")
         self.oracle.player.reset()
+        more = False
         if values := weights.perturbed(model, fresh_seed()):
             self.oracle.player.load(values)
-            self.ask("load", values)
+            more = self.ask("load", values)[0]["more"]
         del values
         reason: Reason = "ignores_weights" if weights.state(model) else "wrong_values"
-        self._stage(reason, f"after other weights were loaded{lacks}", 1)
+        self._under_any_pairing(more, reason, f"after other weights were loaded{lacks}", 1)
         self._timed()
         if self.rules.gradients:
             self._gradients()
 
-    def _first_stage(self, request: str) -> str:
-        """Under each pairing of the weights in turn. Returns the words for what has no partner."""
-        model = self.oracle.player.model
-        self.oracle.player.reset()
-        answer = self.ask(request, weights.state(model))[0]
-        missing = [name for name, _ in model.named_parameters() if name not in answer["paired"]]
-        lacks = f"; it has no parameter to match {', '.join(missing[:4])}" if missing else ""
-        try:
-            self._stage("wrong_values", f"on the problem's inputs{lacks}", 2)
-        except Failed as failure:
-            if not (request == "pair" and answer["more"] and failure.reason in _MISPAIRED):
-                raise
-        else:
-            return lacks
-        return self._first_stage("pair_again")
+    def _under_any_pairing(self, more: bool, reason: Reason, when: str, draws: int) -> None:
+        """A stage. `more` says that the weights could be paired in another way."""
+        player, failures = self.oracle.player, []
+        while True:
+            try:
+                return self._stage(reason, when, draws)
+            except Failed as failure:
+                if failure.reason not in (reason, *_NEAR_MISSES):
+                    raise
+                failures.append(Failed(failure.reason, failure.detail))  # without its tensors
+            if not more:
+                raise min(failures, key=lambda it: (*_NEAR_MISSES, reason).index(it.reason))
+            player.reset()
+            more = self.ask("pair_again", weights.state(player.model))[0]["more"]
 
     def _stage(self, reason: Reason, when: str, draws: int, **kind: Any) -> None:
         """A near miss on a few elements may be chance, and gets more draws to settle it."""

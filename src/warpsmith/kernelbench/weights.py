@@ -1,13 +1,18 @@
 """Giving a solution the reference's weights, whatever it calls them and whenever it built them."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import chain, islice, permutations, product
 
 import torch
 
+from warpsmith.kernelbench.guards import fingerprint
 from warpsmith.kernelbench.wire import Tensors
 from warpsmith.measure.compare import rms
 
 _CHANGE = 0.25  # of a weight's size
+_MOST_SWAPS = 36  # each costs a draw
 _Test = Callable[[str, torch.Tensor, str, torch.Tensor], bool]
 
 
@@ -46,34 +51,35 @@ def _last_word(name: str) -> str:
     return name.replace("_", ".").rpartition(".")[2]
 
 
-# Best evidence first. Among equals, tensors pair in the order of their definition.
-_TESTS: tuple[_Test, ...] = (
-    lambda a, x, b, y: a == b and _squeezed(x) == _squeezed(y),
-    lambda a, x, b, y: _last_word(a) == _last_word(b) and _same(x, y),
-    lambda a, x, b, y: _same(x, y) or _transposed(x, y),
-    lambda a, x, b, y: _last_word(a) == _last_word(b) and _squeezed(x) == _squeezed(y),
-    lambda a, x, b, y: _squeezed(x) == _squeezed(y) and x.dtype == y.dtype,
-)
-# For a solution that gives one of the reference's names to another tensor.
-_VALUES_FIRST: tuple[_Test, ...] = (
-    lambda a, x, b, y: a == b and _same(x, y),
-    *_TESTS[1:3],
-    _TESTS[0],
-    *_TESTS[3:],
+_EVIDENCE: dict[str, _Test] = {
+    "name": lambda a, x, b, y: a == b and _squeezed(x) == _squeezed(y),
+    "name and values": lambda a, x, b, y: a == b and _same(x, y),
+    "word and values": lambda a, x, b, y: _last_word(a) == _last_word(b) and _same(x, y),
+    "values": lambda a, x, b, y: _same(x, y) or _transposed(x, y),
+    "word": lambda a, x, b, y: _last_word(a) == _last_word(b) and _squeezed(x) == _squeezed(y),
+    "shape": lambda a, x, b, y: _squeezed(x) == _squeezed(y) and x.dtype == y.dtype,
+}
+# Each way takes its best evidence first. Among equals, tensors pair in the order of definition.
+_WAYS = (
+    ("name", "word and values", "values", "word", "shape"),
+    # A name of the reference's may have gone to another tensor.
+    ("name and values", "word and values", "values", "name", "word", "shape"),
+    # Values may be equal by chance, as zeros are.
+    ("name", "word", "shape"),
+    ("word", "shape"),
+    ("shape",),
 )
 
 
 class Pairing:
     """Which of a model's tensors stands for each of the reference's, both as they were built."""
 
-    def __init__(
-        self, model: torch.nn.Module, reference: Tensors, tests: Sequence[_Test] = _TESTS
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, reference: Tensors, way: Sequence[str]) -> None:
         self._model, self._shapes = model, {name: t.shape for name, t in reference.items()}
         self.names: dict[str, str] = {}
         self._turned: set[str] = set()
         free = state(model)
-        for test in tests:
+        for test in map(_EVIDENCE.__getitem__, way):
             for name, theirs in reference.items():
                 if name in self.names:
                     continue
@@ -109,10 +115,28 @@ class Pairing:
         }
 
 
-def pairings(model: torch.nn.Module, reference: Tensors) -> list[Pairing]:
-    """The likelier first. Where names and initial values disagree, only a run can tell."""
-    first = Pairing(model, reference)
-    if all(first.names.get(name) == name for name in reference):
-        return [first]
-    second = Pairing(model, reference, _VALUES_FIRST)
-    return [first] if second.names == first.names else [first, second]
+class Pairings:
+    """Where a model's names are not the reference's, only a run can tell which tensor is which."""
+
+    def __init__(self, model: torch.nn.Module, reference: Tensors) -> None:
+        self.ways = [first := Pairing(model, reference, _WAYS[0])]  # the likeliest first
+        self._parameters = dict(model.named_parameters()).keys()
+        self._values: dict[str, object] = {}
+        if any(first.names.get(name) != name for name in reference):
+            for pairing in (Pairing(model, reference, way) for way in _WAYS[1:]):
+                if all(pairing.names != known.names for known in self.ways):
+                    self.ways.append(pairing)
+            self._values = {n: (t.numel(), t.dtype, fingerprint(t)) for n, t in reference.items()}
+
+    def swaps(self, pairing: Pairing) -> list[Pairing]:
+        """The others that are as good until the weights change: equal tensors change places."""
+        equal = defaultdict(list)
+        for name, own in pairing.names.items():
+            equal[self._values.get(name, name), own in self._parameters].append(name)
+        groups = [names for names in equal.values() if any(pairing.names[n] != n for n in names)]
+        orders = (islice(permutations(pairing.names[n] for n in it), _MOST_SWAPS) for it in groups)
+        found = []
+        for choice in islice(product(*orders), 1, _MOST_SWAPS):
+            found.append(other := copy.copy(pairing))
+            other.names = pairing.names | dict(zip(chain(*groups), chain(*choice), strict=True))
+        return found
