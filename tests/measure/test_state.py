@@ -53,6 +53,22 @@ def test_what_a_function_closes_over_comes_back_even_after_an_error():
     assert total.tolist() == [0, 0, 0] and held["rows"].numel() == 0
 
 
+COUNT = torch.zeros(())
+
+
+class Counter:
+    def step(self):
+        COUNT.add_(1)
+
+
+@pytest.mark.parametrize("step", [lambda: sum(COUNT.add_(n) for n in (1, 2)), Counter().step])
+def test_a_global_of_a_method_or_a_generator_expression_comes_back(step):
+    with preserved(step):
+        step()
+        assert COUNT > 0
+    assert COUNT == 0
+
+
 def test_a_pending_backward_pass_still_runs():
     model = torch.nn.Linear(3, 3)
     x = torch.randn(2, 3, requires_grad=True)

@@ -18,6 +18,7 @@ from warpsmith.measure import trees
 from warpsmith.measure.memory import is_out_of_memory
 
 _DEEPEST = 6
+_STATEFUL = torch.nn.Module, torch.Tensor
 _SHARDING = "torch.distributed.fsdp", "torch.distributed._composable"
 
 
@@ -69,7 +70,8 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
         members = {**plain, **node._parameters, **node._buffers, **node._modules}
         return [("" if key == "_orig_mod" else f".{key}", part) for key, part in members.items()]
     if isinstance(node, types.MethodType):
-        return [("", node.__self__)]
+        named = (it for it in _parts(node.__func__) if isinstance(it[1], _STATEFUL))
+        return [("", node.__self__), *named]
     if isinstance(node, functools.partial):
         return [("", node.func), (".args", node.args), (".keywords", node.keywords)]
     if isinstance(node, types.FunctionType):
@@ -81,11 +83,22 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
             scope = inspect.getclosurevars(node)
         except ValueError:  # a variable of the enclosing function is not yet bound
             return []
-        names = {**scope.globals, **scope.nonlocals, "defaults": node.__defaults__}
+        inner = {
+            n: node.__globals__[n] for n in _inner_names(node.__code__) if n in node.__globals__
+        }
+        names = {**scope.globals, **inner, **scope.nonlocals, "defaults": node.__defaults__}
         return [(f".{key}", part) for key, part in names.items()]
     if type(node).__module__.startswith(_SHARDING):  # its buffers are freed between uses
         return []
     return trees.children(node)
+
+
+def _inner_names(code: types.CodeType) -> Iterator[str]:
+    """Those in a function's own lambdas and generator expressions."""
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from inner.co_names
+            yield from _inner_names(inner)
 
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
