@@ -152,6 +152,68 @@ def test_the_other_models_of_a_step_are_put_back_too(sharded):
     assert on_ranks(2, in_company, "cpu", sharded) == [None, None]
 
 
+def other_replicas(rank):
+    def norm(**how):
+        return DDP(nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6)), **how)
+
+    model, teacher, x = norm(), norm(find_unused_parameters=True), torch.randn(4, 6) + rank
+
+    def step():
+        with torch.no_grad():
+            target = teacher(x)
+        (model(x) - target).square().mean().backward()
+
+    with teacher.no_sync():
+        teacher(x).sum().backward()
+    assert "not yet reduced" in outcome(overlap, model, step, seconds=0)[1]
+    teacher(x).sum().backward()
+    teacher.eval()
+    bystanders = [nn.Linear(6, 6), nn.LazyLinear(2), torch.jit.script(nn.BatchNorm1d(2))]
+    bystanders[0].weight = model.module[0].weight
+    overlap(model, step, seconds=0)
+    step()  # which must still broadcast the statistics of that last pass
+
+    class Loss:
+        def __call__(self, y):
+            return self.head(y).sum()
+
+    loss = Loss()
+    loss.head = norm()
+    refusal = outcome(overlap, model, lambda: loss(model(x)).backward(), seconds=0)[1]
+    assert "that overlap could not find" in refusal
+    return teacher.module[1].running_mean.tolist()
+
+
+def test_another_replica_keeps_what_it_has_pending_and_a_hidden_one_is_refused():
+    first, second = on_ranks(2, other_replicas)
+    assert first == second
+
+
+def late_reductions(rank):
+    model = DDP(nn.Linear(6, 6))
+    head = DDP(
+        nn.Sequential(nn.Linear(6, 3000), nn.Linear(3000, 3000)), gradient_as_bucket_view=True
+    )
+    failing = []
+
+    def step():
+        hidden = model(torch.ones(4, 6))
+        hidden.register_hook(lambda _: fail(failing))
+        head(hidden).square().mean().backward()
+
+    for _ in range(2):
+        step()
+    head.zero_grad(set_to_none=False)
+    failing.append(True)
+    assert outcome(overlap, model, step, seconds=0)[1] == "tripped"
+    dist.barrier()
+    return [int(parameter.grad.count_nonzero()) for parameter in head.parameters()]
+
+
+def test_no_reduction_of_a_failed_step_lands_in_restored_gradients():
+    assert on_ranks(2, late_reductions) == [[0] * 4] * 2
+
+
 def one_fails(rank, device, sharded, timeout):
     net, model, step = built("plain", init_device_mesh(device, (2,)) if sharded else None, device)
     calls, vigil.GRACE = itertools.count(), 0.2

@@ -21,22 +21,24 @@ def product(device="cpu", **how):
     return wd.matmul_all_reduce(x, w, setting=wd.Setting(priority=True, chunks=2), **how)
 
 
-def away_from_the_last_product(rank):
+def away_from_the_last_product(rank, subgroup):
     watch.queued_on, team, found = Queue, Team.of(), None
-    assert product().eq(6).all()
+    group = dist.new_group() if subgroup else None
+    assert product(group=group).eq(6).all()
     wd.check()
     team.share("all is well")
     if rank == 0:
         with mock.patch.object(dist, "all_reduce"):  # NCCL only queues it
-            assert product(timeout=0.5).eq(3).all()
+            assert product(group=group, timeout=0.5).eq(3).all()
         found = outcome(wd.check)
     team.share("rank 0 has given up")
     return found
 
 
-def test_a_void_product_does_not_pass_the_check():
+@pytest.mark.parametrize("subgroup", [False, True])
+def test_a_void_product_does_not_pass_the_check(subgroup):
     words = "rank 1 did not reach matmul_all_reduce within 0.5 s: dead, stuck, or in another call"
-    assert on_ranks(2, away_from_the_last_product) == [("RankError", words, (1,)), None]
+    assert on_ranks(2, away_from_the_last_product, subgroup) == [("RankError", words, (1,)), None]
 
 
 def a_replay_hangs(rank, whose):

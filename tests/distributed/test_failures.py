@@ -124,8 +124,8 @@ def test_after_a_failure_replays_leave_at_once_with_nan_and_a_late_rank_learns_w
     assert on_ranks(3, too_late, peers_on_cpu.built()) == [late, early, early]
 
 
-def closes_behind_nccl(rank, library):
-    """Rank 0's tensor is for NCCL and rank 1's is not, so a kernel reports before the watch."""
+def closes_behind_nccl(rank, library, replayed):
+    """A kernel reports before the watch: rank 1's tensor is too small, or it misses a replay."""
     machine = peers_on_cpu.install(library)
     watch.queued_on, routes.MOST_BYTES = Queue, 1000
     comm, team = wd.Communicator(buffer_bytes=2**16), Team.of()
@@ -137,17 +137,28 @@ def closes_behind_nccl(rank, library):
     def drain():
         assert rank or Queue.aborted.wait(20), "nothing ends NCCL's kernel"
 
-    machine.gpus[0].drain, Queue.stuck = drain, rank == 0
+    machine.gpus[0].drain, Queue.stuck = drain, rank == 0 and not replayed
     with peers_on_cpu.capture(machine) as later, mock.patch.object(dist, "all_reduce"):
-        comm.all_reduce(torch.ones(251 - rank))
+        comm.all_reduce(torch.ones(251 - (rank and not replayed)))
+    if replayed:
+        time.sleep(0.4)  # the watch has done with the capture, and knows of no replay
+        team.share("it is captured")
+        if rank:
+            return team.share("rank 0 has closed")[1]
+        Queue.stuck = True
     later[0]()
     kind = outcome(comm.check)[0]
     comm.close()
+    if replayed:
+        team.share("rank 0 has closed")
     return kind
 
 
-def test_closing_after_a_failure_does_not_wait_for_a_kernel_that_nobody_matches():
-    assert on_ranks(2, closes_behind_nccl, peers_on_cpu.built()) == ["InputError"] * 2
+@pytest.mark.parametrize(
+    ("replayed", "kinds"), [(False, ["InputError"] * 2), (True, ["RankError", None])]
+)
+def test_closing_after_a_failure_does_not_wait_for_a_kernel_that_nobody_matches(replayed, kinds):
+    assert on_ranks(2, closes_behind_nccl, peers_on_cpu.built(), replayed) == kinds
 
 
 def cannot_map(rank, library):

@@ -7,6 +7,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.distributed.nn.functional as plain
 from ranks import DIED, on_ranks
 from torch.testing import assert_close
@@ -108,6 +109,8 @@ def as_composed(device):
             narrow = function(x, w, setting=SETTINGS[2])
         assert narrow.dtype == torch.bfloat16
         assert_close(narrow.float(), ys[1], atol=0.3, rtol=0.05)
+    awaited = funcol.all_reduce(x, "avg", dist.group.WORLD), plain.all_reduce(x) / size
+    assert_close(*(wd.all_gather_matmul(it, w, setting=SETTINGS[2]) for it in awaited))
     compiled = torch.compile(lambda: function(x, w, setting=SETTINGS[2]) + 1, backend="eager")
     assert_close(compiled(), ys[1] + 1)
 

@@ -239,6 +239,8 @@ class Communicator:
             or (self._peers.failure() if self._peers else None)
             or (self._backend.watch.failure() if self._backend else None)
         )
+        if self._failure and self._backend:
+            self._backend.watch.give_up(self._failure)
         return self._failure
 
 

@@ -43,17 +43,20 @@ def barrier(group: Any = None) -> None:
 
 @torch._disable_dynamo
 def check(group: Any = None) -> None:
-    """`Communicator.check` for each that these functions have made for the group, and the
-    same for its pipelined products and for the models that `overlap` was given with it."""
-    group = dist.group.WORLD if group is None else group
+    """`Communicator.check` for each that these functions have made, and the same for the
+    pipelined products and the models that `overlap` was given: those of `group`, or of any."""
+
+    def counts(its: Any) -> bool:
+        return is_alive(its) if group is None else its is group
+
     # A communicator waits for the whole stream. So whatever else may be stuck on it, in a graph's
     # replay, must first be under its own limit.
-    lookouts = lookouts_of(group)
+    lookouts = lookouts_of(counts)
     for lookout in lookouts:
         lookout.mark()
-    check_products(group)
+    check_products(counts)
     for (its, _), communicator in list(_made.items()):
-        if its is group:
+        if counts(its):
             communicator.check()
     for lookout in lookouts:
         lookout.check()

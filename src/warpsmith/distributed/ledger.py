@@ -103,7 +103,7 @@ class Ledger:
             self._changed.wait(0.001)
             # The thread gives its verdict well before this, unless the store has stopped answering.
             if time.monotonic() - start > 2 * self.team.timeout + 1:
-                self._fail(self.team.lost_store("a collective"))
+                self.fail(self.team.lost_store("a collective"))
         self._raise()
 
     def _run(self) -> None:
@@ -135,9 +135,9 @@ class Ledger:
             store.set(self._keys[self.team.rank], page)
         except dist.DistError as error:
             if not self._closed:
-                self._fail(self.team.lost_store("a collective", error))
+                self.fail(self.team.lost_store("a collective", error))
         except Exception as error:  # a CUDA error, say: nobody may be left waiting for this thread
-            self._fail(WarpsmithError(f"the collectives could not be watched: {error}"))
+            self.fail(WarpsmithError(f"the collectives could not be watched: {error}"))
 
     def _page(self, busy: bool) -> str:
         self._beat += 1
@@ -153,7 +153,7 @@ class Ledger:
         for page in pages:
             if "failure" in page:
                 words, ranks = page["failure"]
-                return self._fail(InputError(words) if ranks is None else RankError(words, ranks))
+                return self.fail(InputError(words) if ranks is None else RankError(words, ranks))
         ends = [page["first"] + len(page["calls"]) for page in pages]
         while self._compared < min(ends) and not self.failure:
             entries = [page["calls"][self._compared - page["first"]] for page in pages]
@@ -163,7 +163,7 @@ class Ledger:
                 if all(held for _, held in entries):  # nothing was queued, so nothing is spoilt
                     self._refusal = error
                 else:
-                    self._fail(error)
+                    self.fail(error)
         while self._first < min(page["compared"] for page in pages):
             self._calls.popleft()
             self._first += 1
@@ -179,17 +179,17 @@ class Ledger:
                 self._heard[at] = page["beat"], now
         silent = [at for at, (_, when) in enumerate(self._heard) if now - when > limit]
         if busy and silent:
-            return self._fail(self.team.lost(silent, "the end of a collective"))
+            return self.fail(self.team.lost(silent, "the end of a collective"))
         if self._compared < ends[self.team.rank]:
             text, _, entered = self._calls[self._compared - self._first]
             if now - entered > limit:
                 absent = [at for at, end in enumerate(ends) if end <= self._compared]
-                return self._fail(self.team.lost(absent, json.loads(text)[0]))
+                return self.fail(self.team.lost(absent, json.loads(text)[0]))
         if since and now - since > 1.5 * limit:  # a graph's calls are on no page
             quiet = [at for at, page in enumerate(pages) if not page.get("checking")]
-            self._fail(self.team.lost(quiet or range(len(pages)), "the end of the queued work"))
+            self.fail(self.team.lost(quiet or range(len(pages)), "the end of the queued work"))
 
-    def _fail(self, error: WarpsmithError) -> None:
+    def fail(self, error: WarpsmithError) -> None:
         with self._changed:
             if not self.failure:
                 self.failure = error

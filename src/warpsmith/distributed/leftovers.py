@@ -1,55 +1,104 @@
 """What DDP and FSDP2 keep of a step, in their private parts, and how that is undone."""
 
 import contextlib
+import datetime
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from warpsmith.base.errors import InputError
 from warpsmith.measure.state import Snapshot, owned, random_state_kept
 
-ACCUMULATING = "some gradients are not yet reduced: call overlap between two optimizer steps"
+_ACCUMULATING = "some gradients are not yet reduced: call overlap between two optimizer steps"
 _STATE_HOOKS = "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"
 
 
-@contextlib.contextmanager
-def unchanged(model: nn.Module, step: Callable[[], object]) -> Iterator[None]:
-    """Puts back all that the step reaches, which may be other parallel models too.
+class Reached:
+    """All that a step is seen to reach, which may be other parallel models too."""
 
-    DDP's own attributes are left: they must stay true to its reducer, which has moved on.
-    """
-    from torch.distributed.fsdp import FSDPModule
+    def __init__(self, model: nn.Module, step: Callable[[], object]) -> None:
+        from torch.distributed.fsdp import FSDPModule
 
-    reached = owned([model, step]).values()
-    replicas = [node for node in reached if isinstance(node, DistributedDataParallel)]
-    shards: list[Any] = [node for node in reached if isinstance(node, FSDPModule)]
-    if any(_pending(shards)):
-        raise InputError(ACCUMULATING)
-    settle(shards)
-    nodes = owned([model, step]).values()  # now with the sharded parameters
-    local = (getattr(node, "_local_tensor", node) for node in nodes)
-    snapshot = Snapshot(x for x in local if not isinstance(x, DistributedDataParallel))
-    gradients = [(x, x.grad) for x in nodes if isinstance(x, torch.Tensor) and x.is_leaf]
-    for leaf, _ in gradients:
-        leaf.grad = None  # or the step would add to a DTensor's in place
-    with random_state_kept():
-        try:
-            yield
-        except BaseException:
-            for each in replicas:
-                _forget_buckets(each)
-            for root in (module for module in shards if module._get_fsdp_state()._is_root):
-                getattr(type(root), "reset_iter_state", _forget_step)(root)
-            raise
-        finally:
-            settle(shards)
-            with _hooks_kept(shards):
-                snapshot.restore()
-            for leaf, gradient in gradients:
-                leaf.grad = gradient
+        self._roots = [model, step]
+        nodes = owned(self._roots).values()
+        self._shards: list[Any] = [x for x in nodes if isinstance(x, FSDPModule)]
+        self._replicas: list[Any] = [x for x in nodes if isinstance(x, DistributedDataParallel)]
+        self._known: set[int] = set()
+        self._strangers: list[tuple[nn.Module, object]] = []
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """DDP's other attributes are left: they must stay true to its reducer, which moves on."""
+        shards, replicas = self._shards, self._replicas
+        if any(_pending(shards)) or any(map(_accumulates, replicas)):
+            raise InputError(_ACCUMULATING)
+        settle(shards)
+        nodes = owned(self._roots).values()  # now with the sharded parameters
+        local = (getattr(node, "_local_tensor", node) for node in nodes)
+        snapshot = Snapshot(x for x in local if not isinstance(x, DistributedDataParallel))
+        self._known = {id(node) for node in nodes}
+        modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
+        self._strangers = [(x, self._versions(x)) for x in modules if id(x) not in self._known]
+        syncs = [each.require_forward_param_sync for each in replicas]
+        gradients = [(x, x.grad) for x in nodes if isinstance(x, torch.Tensor) and x.is_leaf]
+        for leaf, _ in gradients:
+            leaf.grad = None  # or the step would add to a DTensor's in place
+        with random_state_kept():
+            try:
+                yield
+            except BaseException:
+                for each in replicas:
+                    _forget_buckets(each)
+                for root in (module for module in shards if module._get_fsdp_state()._is_root):
+                    getattr(type(root), "reset_iter_state", _forget_step)(root)
+                raise
+            finally:
+                settle(shards)
+                with _hooks_kept(shards):
+                    snapshot.restore()
+                for each, sync in zip(replicas, syncs, strict=True):
+                    each.require_forward_param_sync = sync
+                for leaf, gradient in gradients:
+                    leaf.grad = gradient
+
+    def refuse_strangers(self) -> None:
+        """After the first step: it must have left every other module of the process alone."""
+        strangers, self._strangers = self._strangers, []
+        for module, before in strangers:
+            if self._versions(module) != before:
+                raise InputError(
+                    f"the step changed a {type(module).__name__} that overlap could not find, and "
+                    "so cannot put back: name its model in the step's own function"
+                )
+
+    def await_reductions(self, seconds: float) -> None:
+        """After a step that all ranks left halfway. gloo's threads may still write to buckets."""
+        for group in dict.fromkeys(each.process_group for each in self._replicas):
+            if dist.get_backend(group) == "gloo":
+                with contextlib.suppress(RuntimeError):
+                    group.barrier().wait(datetime.timedelta(seconds=seconds))
+
+    def _versions(self, module: nn.Module) -> list[tuple[int, int]]:
+        """Changes with its own gradients and buffers, other than those that are put back."""
+        parameters, buffers = (
+            [x for x in vars(module).get(name, {}).values() if id(x) not in self._known]
+            for name in ("_parameters", "_buffers")  # which one that is half built lacks
+        )
+        tensors = [*(x.grad for x in parameters if x is not None and x.is_leaf), *buffers]
+        real = (x for x in tensors if type(getattr(x, "_local_tensor", x)) is torch.Tensor)
+        return [(id(x), x._version) for x in real if not x.is_inference()]
+
+
+def _accumulates(model: Any) -> bool:
+    """The reducer's record of which parameters those passes used could not be put back."""
+    unsynced = not model.require_forward_param_sync
+    some = any(parameter.grad is not None for parameter in model.parameters())
+    return unsynced and some and model.find_unused_parameters
 
 
 def settle(modules: list[Any]) -> bool:

@@ -219,5 +219,5 @@ def _connected(firsts: Sequence[Sequence[int]], rank: int) -> list[int]:
     return crew
 
 
-def lookouts_of(group: Any) -> list[Lookout]:
-    return [lookout for lookout, its in list(_serving.items()) if its is group]
+def lookouts_of(counts: Callable[[Any], bool]) -> list[Lookout]:
+    return [lookout for lookout, its in list(_serving.items()) if counts(its)]

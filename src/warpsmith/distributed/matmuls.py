@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
 from warpsmith.base.errors import InputError
 from warpsmith.distributed import product
@@ -98,9 +99,9 @@ def tunings() -> list[Tuning]:
     return [tuning for shop in live for tuning in shop.tunings.values()]
 
 
-def check_products(group: Any) -> None:
+def check_products(counts: Callable[[Any], bool]) -> None:
     for (its, device), shop in list(_shops.items()):
-        if its is group:
+        if counts(its):
             refuse_capture("check()", device)
             shop.watch.check()
 
@@ -194,6 +195,8 @@ def _call(
         kinds = f"{type(x).__name__} and {type(w).__name__}"
         raise InputError(f"{operation.name} takes two tensors, not {kinds}")
     shop = _shop(group, x.device, timeout)
+    # What PyTorch's own tensor parallelism returns. A copy waits for it, and keeps its history.
+    x = x.clone() if isinstance(x, AsyncCollectiveTensor) else x
     if torch.is_autocast_enabled(x.device.type):
         narrow = torch.get_autocast_dtype(x.device.type)
         x, w = (t.to(narrow) if t.is_floating_point() and t.itemsize < 8 else t for t in (x, w))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from warpsmith.base.errors import InputError
 from warpsmith.distributed.copies import Copies, Kind, kind_of
-from warpsmith.distributed.leftovers import ACCUMULATING, settle, units_of
+from warpsmith.distributed.leftovers import settle, units_of
 from warpsmith.distributed.lookout import Lookout
 from warpsmith.distributed.setting import Setting
 from warpsmith.distributed.team import Team
@@ -80,7 +80,7 @@ class Parallel:
         """For a model that keeps references to its groups."""
 
     def tuning(self) -> contextlib.AbstractContextManager[None]:
-        """Around the copying and restoring of the model's state."""
+        """Around a search."""
         return contextlib.nullcontext()
 
     def end_step(self) -> bool:
@@ -153,17 +153,11 @@ class Replicated(Parallel):
 
     @contextlib.contextmanager
     def tuning(self) -> Iterator[None]:
-        model: Any = self.model()
-        synced = model.require_forward_param_sync
-        # The reducer's record of which parameters those passes used could not be put back.
-        unsynced = not synced and any(x.grad is not None for x in model.parameters())
-        if unsynced and model.find_unused_parameters:
-            raise InputError(ACCUMULATING)
         self.started = []
         try:
             yield
         finally:
-            model.require_forward_param_sync, self.started = synced, None
+            self.started = None
 
     def end_step(self) -> bool:
         started, self.started = self.started, []

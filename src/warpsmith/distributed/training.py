@@ -9,11 +9,12 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from warpsmith.base.errors import InputError
-from warpsmith.distributed.leftovers import unchanged
+from warpsmith.distributed.leftovers import Reached
 from warpsmith.distributed.parallel import Parallel, parallel_of
 from warpsmith.distributed.search import Tuning, check_budget, search
 from warpsmith.distributed.setting import NCCL_BLOCKS, Setting, Space, check_setting
 from warpsmith.distributed.team import TIMEOUT, Team
+from warpsmith.distributed.vigil import GRACE
 from warpsmith.distributed.watch import Watch
 
 
@@ -41,8 +42,7 @@ def overlap(
     parallel.lookout.serve(team)
     with contextlib.ExitStack() as stack:
         if setting is None:
-            with _refusing_together(team):
-                stack.enter_context(parallel.tuning())
+            stack.enter_context(parallel.tuning())
         before = parallel.setting
         for copies in parallel.copies.values():
             copies.team.timeout = team.timeout
@@ -96,6 +96,7 @@ def _tune(
             parameter.grad = None
         with watch.call("the step that overlap times"), torch.enable_grad():
             step()
+        reached.refuse_strangers()
         if not parallel.end_step():
             raise InputError("the step must end with a backward pass that reduces the gradients")
 
@@ -106,14 +107,17 @@ def _tune(
         watch = stack.enter_context(contextlib.closing(Watch(team, parallel.device, others)))
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer))
         with _refusing_together(team):
-            stack.enter_context(unchanged(model, step))
+            reached = Reached(model, step)
+            stack.enter_context(reached.unchanged())
         for each in copies.values():
             stack.enter_context(each.limited(team.timeout))
         groups = [team.group, *others]
         try:
             return search(parallel.name, work, space, team, parallel.device, seconds, groups)
-        except BaseException:
+        except BaseException as error:
             parallel.recover()
+            if isinstance(error, Exception) and not team.failure:
+                reached.await_reductions(min(team.timeout, GRACE))
             raise
 
 

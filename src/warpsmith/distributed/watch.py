@@ -146,6 +146,11 @@ class Watch:
         """What every later call will raise, as far as is known without waiting."""
         return (self._ledger.failure if self._ledger else None) or self.team.failure
 
+    def give_up(self, error: WarpsmithError) -> None:
+        """For a failure that was found elsewhere. Kernels of these calls may wait behind it."""
+        if self._ledger and self._known:
+            self._ledger.fail(error)
+
     def close(self) -> None:
         if self._ledger:
             self._ledger.close()
