@@ -69,6 +69,24 @@ def test_a_global_of_a_method_or_a_generator_expression_comes_back(step):
     assert COUNT == 0
 
 
+head = torch.nn.LazyLinear(3)  # which could not be put back, and which nothing below uses
+
+
+class Namesake:
+    def __init__(self):
+        self.COUNT, self.head = torch.zeros(()), torch.nn.Identity()
+
+    @torch.no_grad()
+    def step(self):
+        return [part.head(part.COUNT.add_(1) + COUNT.add_(1)) for part in (self,)]
+
+
+def test_attributes_are_not_taken_for_the_globals_of_the_same_names():
+    with preserved(step := Namesake().step):
+        step()
+    assert step.__self__.COUNT == COUNT == 0
+
+
 def test_a_pending_backward_pass_still_runs():
     model = torch.nn.Linear(3, 3)
     x = torch.randn(2, 3, requires_grad=True)

@@ -1,6 +1,7 @@
 """Putting back whatever running a program changed."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import itertools
@@ -70,8 +71,9 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
         members = {**plain, **node._parameters, **node._buffers, **node._modules}
         return [("" if key == "_orig_mod" else f".{key}", part) for key, part in members.items()]
     if isinstance(node, types.MethodType):
-        named = (it for it in _parts(node.__func__) if isinstance(it[1], _STATEFUL))
-        return [("", node.__self__), *named]
+        used = _globals(inspect.unwrap(node.__func__)).items()
+        named = ((f".<{key}>", part) for key, part in used if isinstance(part, _STATEFUL))
+        return [("", node.__self__), *named]  # the brackets keep them apart from its attributes
     if isinstance(node, functools.partial):
         return [("", node.func), (".args", node.args), (".keywords", node.keywords)]
     if isinstance(node, types.FunctionType):
@@ -83,22 +85,28 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
             scope = inspect.getclosurevars(node)
         except ValueError:  # a variable of the enclosing function is not yet bound
             return []
-        inner = {
-            n: node.__globals__[n] for n in _inner_names(node.__code__) if n in node.__globals__
+        names = {
+            **scope.globals,
+            **_globals(node),
+            **scope.nonlocals,
+            "defaults": node.__defaults__,
         }
-        names = {**scope.globals, **inner, **scope.nonlocals, "defaults": node.__defaults__}
         return [(f".{key}", part) for key, part in names.items()]
     if type(node).__module__.startswith(_SHARDING):  # its buffers are freed between uses
         return []
     return trees.children(node)
 
 
-def _inner_names(code: types.CodeType) -> Iterator[str]:
-    """Those in a function's own lambdas and generator expressions."""
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from inner.co_names
-            yield from _inner_names(inner)
+def _globals(function: Any) -> dict[str, Any]:
+    """Those that it reads, in its own lambdas and generator expressions too."""
+    if not isinstance(function, types.FunctionType):
+        return {}
+    codes, known = [function.__code__], function.__globals__
+    for code in codes:
+        codes += (inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    names = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
+    return {name: known[name] for name in names if name in known}
 
 
 _MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
