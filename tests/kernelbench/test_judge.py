@@ -323,6 +323,10 @@ def test_a_wrong_solution_is_wrong_under_every_pairing():
     assert verdict(WITH_TAIL, code).reason == "wrong_values"
     task, code = HONEST["ones under other names"]
     assert verdict(task, code.replace(" * self.factor", "")).reason == "ignores_weights"
+    norms = "self.a, self.b = (nn.LayerNorm(width, bias=False) for _ in 'ab')\n"
+    task = problem("return self.b(self.a(x).tanh()) + self.scale", norms + SCALE.format("scale"))
+    code = solution("return self.a(self.b(x).tanh()) + self.shift", norms + SCALE.format("shift"))
+    assert verdict(task, code).reason == "ignores_weights"
     task, code = HONEST["another order, and one other name"]
     rounded = code.replace(" + self.tail", ".half().float() + self.tail")
     assert verdict(task, rounded).reason == "low_precision"

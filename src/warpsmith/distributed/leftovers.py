@@ -14,7 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from warpsmith.base.errors import InputError
 from warpsmith.measure.state import Snapshot, owned, random_state_kept
 
-_ACCUMULATING = "some gradients are not yet reduced: call overlap between two optimizer steps"
+_ACCUMULATING = (
+    "some gradients are not yet reduced, or may not be: call overlap between two optimizer steps, "
+    "after zero_grad() on every model that the step runs"
+)
 _STATE_HOOKS = "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"
 
 

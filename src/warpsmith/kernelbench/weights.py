@@ -135,8 +135,11 @@ class Pairings:
             equal[self._values.get(name, name), own in self._parameters].append(name)
         groups = [names for names in equal.values() if any(pairing.names[n] != n for n in names)]
         orders = (islice(permutations(pairing.names[n] for n in it), _MOST_SWAPS) for it in groups)
-        found = []
+        alike, found = {name for name, own in pairing.names.items() if name == own}, []
         for choice in islice(product(*orders), 1, _MOST_SWAPS):
-            found.append(other := copy.copy(pairing))
-            other.names = pairing.names | dict(zip(chain(*groups), chain(*choice), strict=True))
+            moved = dict(zip(chain(*groups), chain(*choice), strict=True))
+            # To confuse two tensors that both kept their names is a mistake.
+            if not any(name != own and {name, own} <= alike for name, own in moved.items()):
+                found.append(other := copy.copy(pairing))
+                other.names = pairing.names | moved
         return found
