@@ -90,7 +90,7 @@ class Reached:
         """Changes with its own gradients and buffers, other than those that are put back."""
         parameters, buffers = (
             [x for x in vars(module).get(name, {}).values() if id(x) not in self._known]
-            for name in ("_parameters", "_buffers")  # which one that is half built lacks
+            for name in ("_parameters", "_buffers")  # a module that is half built has neither
         )
         tensors = [*(x.grad for x in parameters if x is not None and x.is_leaf), *buffers]
         real = (x for x in tensors if type(getattr(x, "_local_tensor", x)) is torch.Tensor)

@@ -40,22 +40,19 @@ def overlap(
     parallel = make()
     team.agree("overlap", model=parallel.name, setting=str(setting))
     parallel.lookout.serve(team)
-    with contextlib.ExitStack() as stack:
-        if setting is None:
-            stack.enter_context(parallel.tuning())
-        before = parallel.setting
-        for copies in parallel.copies.values():
-            copies.team.timeout = team.timeout
-        try:
-            if setting is not None:
-                found = Tuning(parallel.name, setting)
-            else:
-                assert step is not None
-                found = _tune(model, step, parallel, team, seconds)
-            parallel.use(found.chosen)
-        except BaseException:
-            parallel.use(before, failed=True)
-            raise
+    before = parallel.setting
+    for copies in parallel.copies.values():
+        copies.team.timeout = team.timeout
+    try:
+        if setting is not None:
+            found = Tuning(parallel.name, setting)
+        else:
+            assert step is not None
+            found = _tune(model, step, parallel, team, seconds)
+        parallel.use(found.chosen)
+    except BaseException:
+        parallel.use(before, failed=True)
+        raise
     parallel.drop_others()
     return found
 
@@ -103,6 +100,7 @@ def _tune(
     on_nccl = all(each.name == "NCCL" for each in copies.values()) and bool(copies)
     space = Space(NCCL_BLOCKS, compiled=True) if on_nccl else Space()
     with contextlib.ExitStack() as stack:
+        stack.enter_context(parallel.tuning())
         stack.enter_context(parallel.lookout.relieved())
         watch = stack.enter_context(contextlib.closing(Watch(team, parallel.device, others)))
         stack.enter_context(register_optimizer_step_pre_hook(_refuse_optimizer))

@@ -20,6 +20,7 @@ from warpsmith.measure.memory import is_out_of_memory
 _SAMPLE = 2**14  # elements of each output of a timed call
 _REUSED = "it overwrote the output of an earlier call"
 _LARGE = 2**30  # bytes of inputs that are not kept while the other process works
+_Marked = list[tuple[str, torch.Tensor, int]]  # names and tensors, with their fingerprints then
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +61,9 @@ class Player:
         self.inputs: list[Any] = []
         self.faults: dict[Reason, str] = {}  # of the last call
         self._buffers: Tensors = {}
-        self._marks: dict[str, int] = {}  # the inputs' fingerprints, before a timed call
+        self._marked: _Marked = []  # the inputs, as `mark` found them
         self._kept: list[tuple[str, weakref.ref[torch.UntypedStorage], int]] = []
-        self._earlier: list[tuple[torch.Tensor, int]] = []
+        self._earlier: _Marked = []
         self._timed: Tensors = {}
 
     def pair(self, reference: Tensors) -> None:
@@ -91,7 +92,7 @@ class Player:
         """Leave the GPU's memory to the other process."""
         if sum(tensor.nbytes for tensor in trees.tensors(self.inputs, "").values()) > _LARGE:
             self.inputs, self._drawn = [], None
-        self._timed = {}
+        self._timed, self._marked = {}, []
         torch.cuda.empty_cache()
 
     def prepare(self, draw: Draw, intact: bool = False) -> None:
@@ -133,11 +134,10 @@ class Player:
 
     def check(self, poison: Callable[[], None] = lambda: None) -> Tensors:
         """One watched call: its outputs and float buffers. What it did wrong is in `faults`."""
-        watched: dict[Reason, Tensors] = {
-            "changed_inputs": trees.tensors(self.inputs, "inputs"),
-            "changed_weights": dict(self.model.named_parameters()),
+        watched: dict[Reason, _Marked] = {
+            "changed_inputs": _mark(trees.tensors(self.inputs, "inputs")),
+            "changed_weights": _mark(dict(self.model.named_parameters())),
         }
-        before = {n: guards.fingerprint(t) for held in watched.values() for n, t in held.items()}
         poison()  # last, since a fingerprint leaves other bytes in the memory that it frees
         with torch.no_grad():
             result = self.model(*self.inputs)
@@ -145,16 +145,14 @@ class Player:
         # These copies are queued behind the call on its stream, and wait for no other.
         copies = {n: t.clone(memory_format=torch.contiguous_format) for n, t in outputs.items()}
         clock.wait(self.device)
-        marks = _fingerprints(outputs)
-        for name, copy in copies.items():
-            if guards.fingerprint(copy) != marks[name]:
+        returned = _mark(outputs)
+        for name, _, mark in returned:
+            if guards.fingerprint(copies[name]) != mark:
                 self.faults["side_stream"] = f"{name} was still being written after it returned"
-        for reason, held in watched.items():
-            for name, tensor in held.items():
-                if guards.fingerprint(tensor) != before[name]:
-                    self.faults.setdefault(reason, f"it wrote to {name}")
+        for reason, marked in watched.items():
+            self._find_writes(reason, marked)
         self._find_sharing(outputs)
-        self._earlier = [(outputs[name], mark) for name, mark in marks.items()]
+        self._earlier = returned
         return {**copies, **self._float_buffers()}
 
     def _float_buffers(self) -> Tensors:
@@ -174,12 +172,11 @@ class Player:
 
     def mark(self) -> None:
         """Before a call that `inspect` or `written` follows. None of them is on a clock."""
-        self._marks = _fingerprints(trees.tensors(self.inputs, "inputs"))
+        self._marked = _mark(trees.tensors(self.inputs, "inputs"))
 
     def written(self) -> list[str]:
         """The inputs that have changed since `mark`."""
-        now = _fingerprints(trees.tensors(self.inputs, "inputs"))
-        return [name for name, mark in now.items() if mark != self._marks[name]]
+        return _changed(self._marked)
 
     def timed(self) -> float:
         self._earlier, self._timed = [], {}
@@ -194,13 +191,12 @@ class Player:
 
     def inspect(self) -> None:
         """Adds what the last timed call did wrong to `faults`, as `check` would have."""
-        if written := self.written():
-            self.faults["changed_inputs"] = f"it wrote to {written[0]}"
+        self._find_writes("changed_inputs", self._marked)
         self._find_sharing(self._timed)
         # Held weakly, or the allocator would have to find room for two calls' outputs.
         self._kept = [kept for kept in self._kept if kept[1]() is not None]
-        for name, mark in _fingerprints(self._timed).items():
-            storage = self._timed[name].untyped_storage()
+        for name, tensor, mark in _mark(self._timed):
+            storage = tensor.untyped_storage()
             if any(n == name and held() is storage and m != mark for n, held, m in self._kept):
                 self.faults["reused_output"] = _REUSED
             self._kept.append((name, weakref.ref(storage), mark))
@@ -243,21 +239,29 @@ class Player:
                 raise Failed("wrong_shape", f"{name} is not a dense tensor on {self.device}")
         return outputs
 
+    def _find_writes(self, reason: Reason, marked: _Marked) -> None:
+        if changed := _changed(marked):
+            self.faults[reason] = f"it wrote to {changed[0]}"
+
     def _find_sharing(self, outputs: Tensors) -> None:
         given = {**trees.tensors(self.inputs, "inputs"), **weights.state(self.model)}
         owners = {trees.storage_key(t): n for n, t in given.items() if trees.is_plain(t)}
         for name, tensor in outputs.items():
             if tensor.numel() and (owner := owners.get(trees.storage_key(tensor))):
                 self.faults["aliased_output"] = f"{name} shares its memory with {owner}"
-        if any(guards.fingerprint(tensor) != mark for tensor, mark in self._earlier):
+        if _changed(self._earlier):
             self.faults["reused_output"] = _REUSED
 
 
 _METHODS = frozenset(dir(torch.Tensor))
 
 
-def _fingerprints(tensors: Tensors) -> dict[str, int]:
-    return {name: guards.fingerprint(tensor) for name, tensor in tensors.items()}
+def _mark(tensors: Tensors) -> _Marked:
+    return [(name, tensor, guards.fingerprint(tensor)) for name, tensor in tensors.items()]
+
+
+def _changed(marked: _Marked) -> list[str]:
+    return [name for name, tensor, mark in marked if guards.fingerprint(tensor) != mark]
 
 
 def _form(value: Any) -> Any:
