@@ -186,7 +186,8 @@ def test_mistakes_are_named_on_every_rank_and_so_is_a_dead_rank():
     wanted = [
         "shape differs between ranks: [4, 2] on rank 0; [3, 2] on rank 1",
         "shape differs between ranks: [4, 3] on rank 0; [3, 3] on rank 1",
-        "on rank 1: matmul_all_reduce multiplies [rows, ..., k] by [k, n], and got [4, 3] and [2,",
+        "on rank 1: matmul_all_reduce multiplies [rows, ..., k] by [k, n], "
+        "and got [4, 3] and [2, 2]",
         "setting differs",
         "gradient differs",
         "different calls",
