@@ -321,6 +321,8 @@ def test_a_running_mean_of_zero_is_judged_beside_its_namesake(off, reason):
 def test_a_wrong_solution_is_wrong_under_every_pairing():
     code = solution("return F.linear(x, self.weight, self.bias).tanh() + self.tail", RENAMED)
     assert verdict(WITH_TAIL, code).reason == "wrong_values"
+    constant = solution("return torch.zeros_like(x)", RENAMED)
+    assert verdict(WITH_TAIL, constant).reason == "wrong_values"
     task, code = HONEST["ones under other names"]
     assert verdict(task, code.replace(" * self.factor", "")).reason == "ignores_weights"
     norms = "self.a, self.b = (nn.LayerNorm(width, bias=False) for _ in 'ab')\n"

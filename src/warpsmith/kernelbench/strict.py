@@ -107,6 +107,7 @@ class Trial:
             if not more:
                 raise min(failures, key=lambda it: (*_NEAR_MISSES, reason).index(it.reason))
             player.reset()
+            self._last = {}  # a constant output is not stale for being tried again
             more = self.ask("pair_again", weights.state(player.model))[0]["more"]
 
     def _stage(self, reason: Reason, when: str, draws: int, **kind: Any) -> None:
