@@ -2,6 +2,8 @@
 
 import datetime
 import sys
+import threading
+import types
 from unittest import mock
 
 import pytest
@@ -87,8 +89,17 @@ def test_a_huge_timeout_overflows_no_clock(timeout):
     assert on_ranks(2, patient, timeout) == [(2, 6)] * 2
 
 
-def on_a_gpu(rank):
+def test_a_group_whose_abort_waits_for_anothers_does_not_hold_that_up():
+    meeting, met = threading.Barrier(3, timeout=10), []
+    groups = [types.SimpleNamespace(abort=lambda: met.append(meeting.wait())) for _ in range(3)]
+    watch.Queued(torch.device("cpu"), groups).abort()
+    assert sorted(met) == [0, 1, 2]
+
+
+def on_a_gpu(rank, world_used):
     team, found = Team.of(), None
+    if world_used:  # so that it has a communicator of its own to abort, which is idle
+        dist.all_reduce(torch.ones(1, device="cuda"))
     wd.barrier()
     assert product("cuda").eq(6).all()
     wd.check()
@@ -101,5 +112,6 @@ def on_a_gpu(rank):
 
 
 @pytest.mark.gpu
-def test_a_void_product_on_nccl():
-    assert on_ranks(2, on_a_gpu, device="cuda") == [(1,), None]
+@pytest.mark.parametrize("world_used", [False, True])
+def test_a_void_product_on_nccl(world_used):
+    assert on_ranks(2, on_a_gpu, world_used, device="cuda") == [(1,), None]

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from warpsmith.base.errors import InputError
+from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.capturing import is_capturing
 from warpsmith.distributed.setting import Setting
 from warpsmith.distributed.team import Team
@@ -35,6 +36,16 @@ def is_alive(group: Any) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
+def backend_of(group: Any, device: torch.device) -> tuple[str, Any]:
+    """What serves the device, with its name, however the group's backends were spelled."""
+    try:
+        backend = group._get_backend(device)
+    except RuntimeError:
+        raise InputError(f"the process group has no backend for {device.type} tensors") from None
+    backend = getattr(backend, "wrapped_pg", backend)  # PyTorch's debugging wraps it
+    return type(backend).__name__.removeprefix("ProcessGroup"), backend
+
+
 class Copies:
     """All ranks of the team's group ask for the same kinds in the same order.
 
@@ -44,14 +55,7 @@ class Copies:
 
     def __init__(self, team: Team, device: torch.device) -> None:
         self.team, self.device = team, device
-        try:
-            backend = team.group._get_backend(device)
-        except RuntimeError:
-            raise InputError(
-                f"the process group has no backend for {device.type} tensors"
-            ) from None
-        self.backend = getattr(backend, "wrapped_pg", backend)  # PyTorch's debugging wraps it
-        self.name = type(self.backend).__name__.removeprefix("ProcessGroup")
+        self.name, self.backend = backend_of(team.group, device)
         self.made: dict[Kind, Any] = {}
 
     def get(self, kind: Kind) -> Any:
@@ -74,15 +78,13 @@ class Copies:
     def keep(self, kinds: Collection[Kind] = (), failed: bool = False) -> None:
         """Destroys the others. After a failure the ranks are out of step, so none is waited for."""
         world: Any = dist.distributed_c10d._world
-        for kind, group in list(self.made.items()):
-            if kind in kinds or group in _captured:
-                continue
-            del self.made[kind]
-            if self._elsewhere(kind):
-                continue
-            if failed:
-                group.abort()
-            else:
+        spare = [k for k, group in self.made.items() if k not in kinds and group not in _captured]
+        dropped = {kind: self.made.pop(kind) for kind in spare}
+        unused = [group for kind, group in dropped.items() if not self._elsewhere(kind)]
+        if failed:
+            abort_all(unused)
+        for group in unused:
+            if not failed:
                 wait(self.device)
                 group.shutdown()
             for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
@@ -92,8 +94,7 @@ class Copies:
 
     def abort(self) -> None:
         """A watch's thread calls it, to end the kernels that wait for a missing rank."""
-        for group in list(self.made.values()):
-            group.abort()
+        abort_all(list(self.made.values()))
 
     @contextlib.contextmanager
     def limited(self, seconds: float) -> Iterator[None]:

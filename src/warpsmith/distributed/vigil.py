@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 
 from warpsmith.base.errors import WarpsmithError
+from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.ledger import Ledger
 from warpsmith.distributed.team import Answer, RankError, Team
 from warpsmith.measure.timing import wait
@@ -65,8 +66,7 @@ class Vigil:
     def abort(self) -> None:
         cause = self._ledger.failure or f"the ranks fell out of step in {self.what}"
         self.team.failure = self.team.failure or RankError(str(cause), getattr(cause, "ranks", ()))
-        for group in self.groups:
-            group.abort()
+        abort_all(self.groups)
 
     def _all_give_up(self) -> bool:
         """If not, the ledger fails, and so has the groups aborted on every rank."""

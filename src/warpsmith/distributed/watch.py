@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from warpsmith.base.driver import bindings
 from warpsmith.base.errors import InputError, Unsupported, WarpsmithError, first_line
+from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.ledger import Ledger
 from warpsmith.distributed.team import RankError, Team
 
@@ -72,8 +73,7 @@ class Queued:
         return not all(event.query() for event in list(self._events.values()))
 
     def abort(self) -> None:
-        for group in self.groups:
-            group.abort()
+        abort_all(self.groups)
 
 
 def queued_on(device: torch.device, groups: Sequence[Any]) -> Queued | None:
