@@ -170,6 +170,8 @@ def other_replicas(rank):
     teacher.eval()
     bystanders = [nn.Linear(6, 6), nn.LazyLinear(2), torch.jit.script(nn.BatchNorm1d(2))]
     bystanders[0].weight = model.module[0].weight
+    bystanders.append(twin := nn.BatchNorm1d(6))
+    twin.load_state_dict(model.module[1].state_dict(), assign=True)
     overlap(model, step, seconds=0)
     step()  # which must still broadcast the statistics of that last pass
 
@@ -210,8 +212,52 @@ def late_reductions(rank):
     return [int(parameter.grad.count_nonzero()) for parameter in head.parameters()]
 
 
-def test_no_reduction_of_a_failed_step_lands_in_restored_gradients():
-    assert on_ranks(2, late_reductions) == [[0] * 4] * 2
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo"])
+def test_no_reduction_of_a_failed_step_lands_in_restored_gradients(backend):
+    assert on_ranks(2, late_reductions, backend=backend) == [[0] * 4] * 2
+
+
+def fails_in_a_subgroup(rank):
+    group = [dist.new_group([each]) for each in range(2)][rank]
+    teacher, model = DDP(nn.Linear(6, 6)), DDP(nn.Linear(6, 6), process_group=group)
+
+    def step():
+        with torch.no_grad():
+            target = teacher.module(torch.ones(6))
+        fail(rank == 0)
+        model(target).sum().backward()
+
+    if rank == 0:
+        assert outcome(overlap, model, step, seconds=0, group=group)[1] == "tripped"
+    dist.all_reduce(x := torch.full((1000,), rank + 1.0))
+    return x.unique().item()
+
+
+def test_a_step_that_fails_in_a_subgroup_leaves_the_wider_group_usable():
+    assert on_ranks(2, fails_in_a_subgroup) == [3, 3]
+
+
+def zeroes_in_place(rank, sharded):
+    model, x = DDP(nn.Linear(6, 6)), torch.randn(4, 6, requires_grad=True)
+    stem = nn.Linear(6, 6)
+    if sharded:
+        fully_shard(stem, mesh=init_device_mesh("cpu", (2,)))
+    leaves = [x, *stem.parameters()]
+    model(stem(x)).square().sum().backward()
+    before = [leaf.grad.clone() for leaf in leaves]
+
+    def step():
+        for leaf in leaves:
+            leaf.grad.zero_()
+        model(stem(x)).sum().backward()
+
+    overlap(model, step, seconds=0)
+    return all(torch.equal(leaf.grad, old) for leaf, old in zip(leaves, before))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_step_finds_the_gradients_outside_the_model_and_they_are_put_back(sharded):
+    assert on_ranks(2, zeroes_in_place, sharded) == [True, True]
 
 
 def one_fails(rank, device, sharded, timeout):

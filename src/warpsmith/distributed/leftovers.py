@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from warpsmith.base.errors import InputError
+from warpsmith.distributed.copies import backend_of
 from warpsmith.measure.state import Snapshot, owned, random_state_kept
 
 _ACCUMULATING = (
@@ -32,6 +33,7 @@ class Reached:
         self._shards: list[Any] = [x for x in nodes if isinstance(x, FSDPModule)]
         self._replicas: list[Any] = [x for x in nodes if isinstance(x, DistributedDataParallel)]
         self._known: set[int] = set()
+        self._snapshot = Snapshot(())
         self._strangers: list[tuple[nn.Module, object]] = []
 
     @contextlib.contextmanager
@@ -44,13 +46,15 @@ class Reached:
         nodes = owned(self._roots).values()  # now with the sharded parameters
         local = (getattr(node, "_local_tensor", node) for node in nodes)
         snapshot = Snapshot(x for x in local if not isinstance(x, DistributedDataParallel))
+        self._snapshot = snapshot
         self._known = {id(node) for node in nodes}
         modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
         self._strangers = [(x, self._versions(x)) for x in modules if id(x) not in self._known]
         syncs = [each.require_forward_param_sync for each in replicas]
         gradients = [(x, x.grad) for x in nodes if isinstance(x, torch.Tensor) and x.is_leaf]
-        for leaf, _ in gradients:
-            leaf.grad = None  # or the step would add to a DTensor's in place
+        for leaf, gradient in gradients:
+            if gradient is not None and not snapshot.covers(gradient):  # a DTensor's, or sparse
+                leaf.grad = gradient.clone()
         with random_state_kept():
             try:
                 yield
@@ -79,12 +83,15 @@ class Reached:
                     "so cannot put back: name its model in the step's own function"
                 )
 
-    def await_reductions(self, seconds: float) -> None:
-        """After a step that all ranks left halfway. gloo's threads may still write to buckets."""
-        for group in dict.fromkeys(each.process_group for each in self._replicas):
-            if dist.get_backend(group) == "gloo":
+    def await_reductions(self, ranks: Collection[int], seconds: float) -> None:
+        """After a step that `ranks` left halfway. gloo's threads may still write to buckets."""
+        places = ((each.process_group, each.device_type) for each in self._replicas)
+        for group, device in dict.fromkeys(places):
+            name, backend = backend_of(group, torch.device(device))
+            # A rank outside would meet the barrier in another call, which breaks the group.
+            if name == "Gloo" and set(dist.get_process_group_ranks(group)) <= set(ranks):
                 with contextlib.suppress(RuntimeError):
-                    group.barrier().wait(datetime.timedelta(seconds=seconds))
+                    backend.barrier(dist.BarrierOptions()).wait(datetime.timedelta(seconds=seconds))
 
     def _versions(self, module: nn.Module) -> list[tuple[int, int]]:
         """Changes with its own gradients and buffers, other than those that are put back."""
@@ -94,7 +101,8 @@ class Reached:
         )
         tensors = [*(x.grad for x in parameters if x is not None and x.is_leaf), *buffers]
         real = (x for x in tensors if type(getattr(x, "_local_tensor", x)) is torch.Tensor)
-        return [(id(x), x._version) for x in real if not x.is_inference()]
+        kept = (x for x in real if not x.is_inference() and not self._snapshot.covers(x))
+        return [(id(x), x._version) for x in kept]
 
 
 def _accumulates(model: Any) -> bool:

@@ -115,7 +115,7 @@ def _tune(
         except BaseException as error:
             parallel.recover()
             if isinstance(error, Exception) and not team.failure:
-                reached.await_reductions(min(team.timeout, GRACE))
+                reached.await_reductions(team.ranks, min(team.timeout, GRACE))
             raise
 
 

@@ -138,6 +138,10 @@ class Snapshot:
         if gradient is not None:
             self._add_tensor(gradient)
 
+    def covers(self, tensor: torch.Tensor) -> bool:
+        """Whether its memory is restored, through it or through a tensor that shares that."""
+        return trees.is_plain(tensor) and trees.storage_key(tensor) in self._storages
+
     def original(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """What a tensor held when the snapshot was taken, if it was part of it."""
         if id(tensor) not in self._tensors:
