@@ -297,9 +297,6 @@ def lifetimes(rank):
     for each in (group, dist.group.WORLD):
         limit = each._get_backend(torch.device("cpu")).options._timeout
         assert limit == datetime.timedelta(seconds=100)
-    dist.group.WORLD.set_timeout(limit := datetime.timedelta(seconds=77))
-    other_step()
-    assert group._get_backend(torch.device("cpu")).options._timeout == limit
     with mock.patch.object(copies, "is_capturing", lambda device: True):
         other_step()
     overlap(second, setting=Setting())
@@ -308,6 +305,22 @@ def lifetimes(rank):
 
 def test_a_communicator_lasts_while_another_model_or_a_graph_may_use_it():
     assert on_ranks(2, lifetimes) == [None, None]
+
+
+def with_another_timeout(rank, device):
+    net, model, step = built("plain", None, device)
+    overlap(model, setting=SETTING)
+    step()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=77))
+    step()
+    (group,) = (group for each in copies._in_use for group in each.made.values())
+    limit = group._get_backend(torch.device(device)).options._timeout
+    return limit.total_seconds(), net.table.weight.grad.tolist()
+
+
+def test_a_communicator_follows_the_groups_timeout(device):
+    first, second = on_ranks(2, with_another_timeout, device, device=device)
+    assert first == second and first[0] == 77
 
 
 def on_a_gpu(rank):

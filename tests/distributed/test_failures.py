@@ -307,3 +307,22 @@ def failures_on_a_gpu(rank):
 def test_on_a_gpu_differences_and_a_dead_rank_are_named_on_both_paths():
     found = [DIFFERENCES] * 2, [(1,)] * 2
     assert on_ranks(3, failures_on_a_gpu, device="cuda") == [found, DIED, found]
+
+
+def closes_behind_real_nccl(rank):
+    """Rank 0's tensor is for NCCL, whose kernel is queued at once and never matched."""
+    comm, most = wd.Communicator(), routes.MOST_BYTES // 4
+    assert comm.path == "peers"
+    comm.all_reduce(torch.ones(most + 1, device="cuda"))
+    comm.barrier()
+    Team.of().share("both have met it")
+    comm.timeout = 10
+    kind = finished(comm, comm.all_reduce, torch.ones(most + 1 - rank, device="cuda"))[0]
+    comm.close()
+    torch.cuda.synchronize()  # no kernel is left waiting
+    return kind
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_difference_across_the_two_paths_ends_both():
+    assert on_ranks(2, closes_behind_real_nccl, device="cuda") == ["InputError"] * 2
