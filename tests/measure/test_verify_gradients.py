@@ -231,6 +231,7 @@ SLICED = {
 def tight(function, inputs):
     """A limit under which eager fits and the truth does not."""
     step = gradients.step(function, gradients.marked(inputs, ["input[0]", "input[1]"]), ())
+    step()  # a thread's first product also allocates cuBLAS's workspace
     return {"memory_limit": peak_bytes(step, inputs[0].device), "draws": 1, "scales": (1.0,)}
 
 
