@@ -240,6 +240,21 @@ def test_cudnns_layers_have_the_products_of_their_steps(name):
     assert found == unrolled_flops(layer, x)
 
 
+@pytest.mark.parametrize(("name", "mode"), [("lstm", 2), ("gru", 3)])
+def test_miopens_layers_have_the_products_of_their_steps(name, mode):
+    """Only an AMD card runs them, so the arguments are put in order by PyTorch's schemas."""
+    layer, x = RECURRENT[name](), r(3, 4, 5, requires_grad=True)
+    y, state = layer(x)
+    hx, cx = state if name == "lstm" else (state, None)
+    known = vars(layer) | {"input": x, "hx": hx, "cx": cx, "output": y, "grad_output": y}
+    known |= {"mode": mode, "output_mask": [True] * 4}
+    found = []
+    for op in (torch.ops.aten.miopen_rnn.default, torch.ops.aten.miopen_rnn_backward.default):
+        args = [known.get(it.name) for it in op._schema.arguments]
+        found.append(count_dispatched(op, args, {}, ()).flops)
+    assert found == unrolled_flops(layer, x)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["lstm", "gru"])
 def test_a_gpus_trace_gives_the_products_of_a_recurrent_layer(tmp_path, name):
