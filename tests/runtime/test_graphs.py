@@ -66,6 +66,29 @@ def test_a_weight_may_change_and_move(graphed):
     assert owner.plain == 1 and owner.replays[0].resting == []  # in the end it is copied in
 
 
+def test_a_large_argument_that_stays_put_is_no_longer_copied(graphed):
+    fast, owner = graphed(lambda x: [x.sum(1)])
+    xs = [torch.randn(512, 512) for _ in range(2)]
+
+    def is_copied_after(*places):
+        for place in places:
+            assert_close(fast(xs[place].neg_())[0], xs[place].sum(1))
+        (replay,) = owner.replays
+        return replay.copied == [0]
+
+    assert is_copied_after(*[0, 1] * 40)
+    assert not is_copied_after(*[0] * 32)
+    assert is_copied_after(*[1] * 100)  # a second pardon takes longer
+    assert not is_copied_after(*[1] * 200)
+
+
+def test_large_results_are_the_callers_too(graphed, monkeypatch):
+    monkeypatch.setattr("warpsmith.runtime.results._LARGE", 100)
+    fast, _ = graphed(lambda *xs: [x * 2 for x in xs])
+    calls = [[torch.randn(n) for n in (3, 100, 4, 5, 200, 6, 7)] for _ in range(4)]
+    assert_close([list(fast(*xs)) for xs in calls], [[x * 2 for x in xs] for xs in calls])
+
+
 @pytest.mark.parametrize("lie_at", [graph_call._lie_at, graph_call._lie_at_slowly])
 def test_both_kinds_of_pytorch_build_see_which_arguments_moved(lie_at):
     x, w = torch.zeros(4), torch.zeros(4)

@@ -55,7 +55,7 @@ class Replay:
             if not (pinned := [n for n in rooms if trees.storage_key(args[n]) in self._written]):
                 break
             rooms = {n: room for n, room in rooms.items() if n not in pinned}
-        self.resting = [n for n in here if n not in rooms]
+        self.resting, self.copied = [n for n in here if n not in rooms], list(rooms)
         self._places: list[Any] = [x.data_ptr() if n in here else None for n, x in enumerate(args)]
         self.steps = sum(bool(step.storages) for steps in rehearsal.steps for step in steps)
         self._counted, self._seeds = rehearsal.counted, rehearsal.seeds

@@ -24,6 +24,7 @@ MOST_PENDING = 4  # calls of one shape that wait for their backward at once
 _MOST_SHAPES = 4096
 _LARGE_BYTES = 2**20  # copying this much takes longer than launching the copy
 _WEIGHT_MOVES = 3  # a weight that has moved so often is copied in, like any argument
+_RESTFUL_CALLS = 32  # after so many in one place, a large argument is read there again
 _ticks = itertools.count()
 
 
@@ -35,6 +36,8 @@ class _Shape:
     warm: bool = False  # whether each pass has run, so that nothing is left to compile or tune
     used: int = 0
     replays: list[Replay] = field(default_factory=list)
+    # For each large argument that is copied in: its address, and for how many calls it has had it.
+    stays: dict[int, tuple[int, int]] = field(default_factory=dict)
     refusal: str | None = None
 
 
@@ -87,6 +90,7 @@ class Graphed:
         self._others: list[int] | None = None
         self._shapes: dict[object, _Shape] = {}
         self._moves: collections.Counter[int] = collections.Counter()
+        self._pardons: collections.Counter[int] = collections.Counter()
         self._captures = 0
 
     def __call__(self, *args: Any) -> Sequence[Any]:
@@ -99,6 +103,9 @@ class Graphed:
                 self._shapes = {k: each for k, each in self._shapes.items() if each.replays}
             shape = self._shapes[key] = _Shape()
         shape.used = next(_ticks)
+        if shape.stays:
+            with graphs.lock:
+                self._pardon_the_still(shape, args)
         for replay in shape.replays:
             with replay.lock:
                 if not replay.busy and replay.fits(args):
@@ -156,6 +163,7 @@ class Graphed:
         try:
             replay = self._new_replay(args)
             self._graphs.admit(shape, replay)
+            shape.stays = {n: (0, 0) for n in replay.copied if args[n].nbytes >= _LARGE_BYTES}
             return replay
         except Exception as error:
             shape.refusal = _reason(error)
@@ -180,6 +188,18 @@ class Graphed:
         if any(self._moves[n] >= _WEIGHT_MOVES for n in replay.resting):
             raise Unsupported("it writes to an argument that is another tensor in each call")
         return replay
+
+    def _pardon_the_still(self, shape: _Shape, args: Sequence[Any]) -> None:
+        """Each pardon takes eight times the calls of the last, since it may cost two captures."""
+        for n, (place, calls) in list(shape.stays.items()):
+            now = args[n].data_ptr()
+            shape.stays[n] = now, 1 + calls * (now == place)
+            if shape.stays[n][1] >= _RESTFUL_CALLS * 8 ** self._pardons[n]:
+                del shape.stays[n]
+                self._pardons[n] += 1
+                self._moves[n] = _WEIGHT_MOVES - 1 if n in self._weights else 0
+                shape.replays = [replay for replay in shape.replays if n not in replay.copied]
+                shape.calls = self._captures + 1  # it has come often enough
 
     def _drop_moved(self, shape: _Shape, args: Sequence[Any]) -> None:
         stale = [replay for replay in shape.replays if not replay.fits(args)]

@@ -10,6 +10,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
 
 _FEW = 4  # results, which are copied faster one by one
+_LARGE = 2**24  # elements: a copy of its own saves more than its launch takes
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -26,7 +27,7 @@ class Results:
         self._arguments: list[tuple[int, int]] = []  # a result, and the argument that it is
         self._borrowed: list[tuple[int, int, torch.Tensor, int]] = []  # views of arguments
         self._shared: list[tuple[torch.UntypedStorage, list[tuple[int, torch.Tensor]]]] = []
-        self._alone: dict[Any, tuple[list[int], list[torch.Tensor]]] = {}  # by dtype
+        self._alone: dict[Any, tuple[list[int], list[torch.Tensor]]] = {}  # copied together
         self.aliased: set[int] = set()  # the results that are not memory of their own
         self._detaches = torch.is_grad_enabled()  # a view with a gradient is never captured
         groups = collections.defaultdict(list)
@@ -37,7 +38,8 @@ class Results:
                 self._shared.append((tensor.untyped_storage(), [(at, tensor), *others]))
                 self.aliased.update([at, *dict(others)] if others else ())
             else:
-                places, tensors = self._alone.setdefault(tensor.dtype, ([], []))
+                kind = at if tensor.numel() >= _LARGE else tensor.dtype
+                places, tensors = self._alone.setdefault(kind, ([], []))
                 places.append(at)
                 tensors.append(tensor)
 
