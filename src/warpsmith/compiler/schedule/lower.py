@@ -5,15 +5,18 @@ same extent there become one fold, as far as the algebra can derive one.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+
+import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.derive import arg_term, derive, short_axis
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import INDEX, Expr, find, postorder
+from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, find, postorder
 from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
@@ -45,6 +48,12 @@ def lower(tiling: Tiling, scratch: Callable[[str], str]) -> Lowered:
 
 def _peers(reduction: Expr, others: Iterable[Expr]) -> list[Expr]:
     return [other for other in others if other.args[0].extent is reduction.args[0].extent]
+
+
+def _faster_exp(axis: Expr, expr: Expr) -> Expr | None:
+    """For weights that end up in 16 bits. It errs as much as their difference was rounded."""
+    weight = expr.op == "exp" and expr.args[0].op == "sub" and expr.dtype == torch.float32
+    return build.apply("exp", *expr.args, coarse=True) if weight and axis in expr.axes else None
 
 
 class _Lowering:
@@ -87,7 +96,10 @@ class _Lowering:
         if later := [(t, v) for t, v in pairs if not t.axes.isdisjoint(looped)]:
             padded = self.tiles[looped[0]].padded
             inner = scope.enter(looped[0], padded)
-            self._stores([t for t, _ in later], [v for _, v in later], looped[1:], inner)
+            targets, values = [t for t, _ in later], [v for _, v in later]
+            if all(t.value.dtype in HALVES for t in targets) and not find(values, "reduce"):
+                values = build.rewrite(values, functools.partial(_faster_exp, looped[0]))
+            self._stores(targets, values, looped[1:], inner)
             scope.add_loop(Loop(looped[0], None, tuple(inner.body), padded))
 
     def _ready(self, exprs: Sequence[Expr], scope: Scope) -> dict[Expr, Tile]:
