@@ -131,11 +131,12 @@ class Hopper(Emitter):
             kernel,
             source,
             design.blocks,
-            why_of(kernel, ""),
+            why_of(kernel, "") + ", no running maximum" * design.pipeline.settled,
             options=options,
             workers=design.workers,
             together=design.together,
             processors=self.device.processors,
+            redoes=design.redoes,
             schedule=schedule,
         )
         if not self.generator.interpreted:
@@ -157,8 +158,8 @@ class Hopper(Emitter):
 class HopperStep(TritonStep):
     """As many blocks as `workers` share the items, or fewer under a footprint.
 
-    A kernel that skips tiles is launched twice. The second launch does in full the items whose
-    skipped tiles might have mattered, and ends at once if there are none.
+    A kernel that skips tiles or settles a maximum is launched twice. The second launch does in
+    full the items for which that might have mattered, and ends at once if there are none.
     """
 
     emitter: ClassVar[str] = "hopper"
@@ -167,11 +168,12 @@ class HopperStep(TritonStep):
     workers: Expr
     together: Expr  # blocks that keep a tile each are right only in whole sets
     processors: int
+    redoes: bool
     schedule: Schedule
 
     @property
     def launches(self) -> int:
-        return 1 + self.kernel.skips
+        return 1 + self.redoes
 
     @property
     def _control(self) -> Tensor:

@@ -23,7 +23,7 @@ import torch
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.check import check_fold
 from warpsmith.compiler.algebra.fold import Fold, State, previous, variable
-from warpsmith.compiler.algebra.scaling import exp_scaled, rescale, unscale
+from warpsmith.compiler.algebra.scaling import exp_scaled, reference_of, rescale, unscale
 from warpsmith.compiler.algebra.terms import Expander, Gap, Product
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import INDEX, Expr, find
@@ -209,9 +209,7 @@ class _Deriver:
         """An exponential about its running maximum, the repair, and the finishing factor."""
         core, inner = unscale(gap.data)
         peak = self._state("max", core)
-        # A finite reference keeps -inf - -inf out of rows that have seen nothing yet.
-        limit = torch.finfo(core.dtype).max
-        reference = build.apply("minimum", build.apply("maximum", peak, -limit), limit)
+        reference = reference_of(peak)
         scale = build.mul(inner, gap.scale)
         first, first_scale = unscale(gap.offsets[0]) if gap.offsets else (core, None)
         if first_scale is inner:

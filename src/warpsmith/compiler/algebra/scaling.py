@@ -2,6 +2,8 @@
 
 import math
 
+import torch
+
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import Expr
 
@@ -64,6 +66,12 @@ def rescale(expr: Expr, core: Expr) -> Expr:
 
 def _scale_free(expr: Expr) -> bool:
     return expr.op == "const" and (expr.value == 0 or math.isinf(expr.value))
+
+
+def reference_of(peak: Expr) -> Expr:
+    """A finite reference keeps -inf - -inf out of rows that have seen nothing yet."""
+    limit = torch.finfo(peak.dtype).max
+    return build.apply("minimum", build.apply("maximum", peak, -limit), limit)
 
 
 def exp_scaled(gap: Expr, scale: Expr) -> Expr:

@@ -177,6 +177,11 @@ def _after(statistic: Tensor, definitions: Sequence[Definition]) -> Sequence[Def
     return definitions[at + 1 :]
 
 
+def responds(expr: Expr, statistic: Tensor) -> bool:
+    """False only if a shift of the statistic leaves the value as it is."""
+    return _Analysis(statistic, "shift", ()).of(expr) is not None
+
+
 def changes_nothing(
     statistic: Tensor, definitions: Sequence[Definition], outputs: Iterable[Tensor]
 ) -> bool:

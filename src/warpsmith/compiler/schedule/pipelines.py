@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -19,6 +20,7 @@ from warpsmith.measure.devices import Device
 
 GROUP_ROWS = 64
 MOST_CANDIDATES = 4
+BLIND_TILES = 8  # in a loop this short, the tiles that would find a reference are much of it
 ITEM_TILES = 1.5  # what starting and finishing an item costs, in tiles
 
 _FREE = functools.partial(Pipeline, alternate=False)
@@ -48,7 +50,8 @@ _THIN_DOUBLE_FOLDS: Table = (
     (64, 4, _JOINED(3)), (64, 2, _JOINED(1, residents=3)), *_DOUBLE_FOLDS,
 )  # fmt: skip
 _THIN_FOLDS: Table = (
-    *_NARROW_FOLDS[:2], (64, 3, _PLAIN(2, residents=2, joined=True)), *_NARROW_FOLDS[2:],
+    _NARROW_FOLDS[0], (128, 2, _PLAIN(3, keep=True, joined=True)),
+    (64, 3, _PLAIN(2, residents=2, joined=True)), *_NARROW_FOLDS[2:],
 )  # fmt: skip
 # A tile is summed over a batch, as a shared bias's gradient is. Each step fetches all it uses.
 _SUMS_OF_TILES: Table = (
@@ -116,12 +119,36 @@ def _fitting(
         # A copy engine that is handed short pages one by one cannot keep up with many rows.
         pipeline = dataclasses.replace(chosen[0].pipeline or Pipeline(), gather=True)
         chosen.insert(1, dataclasses.replace(chosen[0], pipeline=pipeline))
+    settled = [s for option in chosen[:2] for s in _settled(option, base, sizes, check)]
     if not base.summarises:
-        return chosen
+        return [*chosen, *settled]
     # Data that looks like a mask may hide nothing.
     shape = dataclasses.replace(shape, skip=False)
     whole = _fitting(lowered(shape) or base, shape, lowered, sizes, device, check)
-    return list(dict.fromkeys([*chosen[:3], *whole]))
+    return list(dict.fromkeys([*chosen[:3], *settled[:1], *whole]))
+
+
+def _settled(
+    option: Schedule, kernel: Kernel, sizes: Sizes, check: Callable[[Schedule], object]
+) -> list[Schedule]:
+    """The option with no running maximum. It comes last: only timing shows that the data suit."""
+    assert option.pipeline is not None
+    folds = (axis for axis, tile in kernel.tiles.items() if tile.knob == "fold")
+    short = all(sizes(axis) <= BLIND_TILES * option.fold for axis in folds)
+    spare = not option.pipeline.overlap and _widest(kernel, sizes) <= 64  # of the tensor cores
+    found: dict[bool, Schedule] = {}
+    for summed, blind in itertools.product((False, spare), (False, short)):
+        pipeline = dataclasses.replace(option.pipeline, settled=True, blind=blind, summed=summed)
+        with contextlib.suppress(Unsupported):
+            check(schedule := dataclasses.replace(option, pipeline=pipeline))
+            found[summed] = schedule
+    return list(found.values())
+
+
+def _widest(kernel: Kernel, sizes: Sizes) -> int:
+    """Of the products' sides that are held whole, such as a head's size."""
+    sides = (axis for dot in find(kernel.exprs(), "dot") for axis in dot.axes)
+    return max((sizes(axis) for axis in sides if kernel.tiles[axis].knob == "whole"), default=0)
 
 
 def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
@@ -130,9 +157,7 @@ def _options(kernel: Kernel, shape: Shape, sizes: Sizes) -> Iterator[Schedule]:
     if not dots or not tiled:
         return
     knobs = {kernel.tiles[dot.args[0]].knob for dot in dots}
-    widest = max(
-        (sizes(a) for d in dots for a in d.axes if kernel.tiles[a].knob == "whole"), default=0
-    )
+    widest = _widest(kernel, sizes)
     if "depth" in knobs:
         table = _DEEP_WITH_STATISTICS if _vectors(kernel, "cols") > 1 else _DEEP_PRODUCTS
     elif "fold" not in knobs:

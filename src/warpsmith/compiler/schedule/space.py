@@ -36,6 +36,9 @@ class Pipeline:
     vectors: bool = False  # a value for each column comes with its tile, and not from memory
     residents: int = 1  # blocks on each processor, which share its registers and memory
     joined: bool = False  # all that a step reads comes behind one barrier, the rows' values too
+    settled: bool = False  # the maximum of the first tiles is the reference for all the others
+    blind: bool = False  # or, with `settled`, a constant is
+    summed: bool = False  # with `settled`, the tensor cores add up the weights too
 
 
 @dataclass(frozen=True)

@@ -75,8 +75,7 @@ class Consumer(Partition):
     @contextlib.contextmanager
     def _each_item(self) -> Iterator[None]:
         if not self.design.skipping:
-            with self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"):
-                self.locate_item()
+            with self.each_dealt_item():
                 yield
             return
 
@@ -161,6 +160,8 @@ class Consumer(Partition):
     def across(self, expr: Expr, term: Value) -> Value:
         """Along a row, first over runs of 16 columns: eight chains of work a thread, not two."""
         axis, dims = expr.args[0], (self.rows, expr.args[0])
+        if expr.value == ("sum",) and expr.args[1] in self.design.summed:
+            return self.fresh(f"row_sums({narrowed(term.text, torch.bfloat16)})", (self.rows,))
         if term.dims != dims or self.design.blocks[axis] < 64 or expr.dtype.itemsize != 4:
             return super().across(expr, term)
         runs = self._reduced(
@@ -302,20 +303,21 @@ class Consumer(Partition):
             self._release(lasting)
 
     def _check(self, check: Check) -> None:
-        sorting, dims = check.sweep.sorting, (self.rows,)
-        assert sorting is not None
+        dims, matters = (self.rows,), "(redo == 0)"
         proof = self._spread(self.value(check.proof), dims, torch.bool)
-        every = f"{self.integer(sorting.stop)} - {self.integer(sorting.start)}"
-        skipped = f"({check.sweep.axis.value}_count < {every})"
-        matters, at = skipped, "FINISHED + gl.num_programs(0) + item"
-        if check.for_all:
-            matters, at = "(redo == 0)", "REDO_ALL"
+        if (sweep := check.skipping) and sweep.sorting:
+            every = f"{self.integer(sweep.sorting.stop)} - {self.integer(sweep.sorting.start)}"
+            matters = f"({sweep.axis.value}_count < {every})"
+        at = "REDO_ALL" if check.for_all else "FINISHED + gl.num_programs(0) + item"
         failed = self.fresh(f"~{proof} & {self.rows.value}_inside & {matters}", dims)
         self.line(f"ask_redo(control, {at}, {failed.text})")
 
     def _sweep(self, sweep: Sweep, opening: Sequence[Ring], closing: Sequence[Ring]) -> None:
         if not sweep.skips:
             self.find_order(sweep)
+        if sweep.settled and self.design.pipeline.blind:
+            peak = sweep.settled.peak.value
+            self.line(f"{peak} = tl.where(redo == 0, {sweep.settled.guess!r}, {peak})")
         self._forget(assigned_in([sweep]))
         self._acquire(opening)
         for ring in self.memory.rings_in(sweep.body):
@@ -341,13 +343,12 @@ class Consumer(Partition):
                 (start, f"{name}_edges", sweep.body, sweep.padded),
                 (f"{name}_edges", f"{name}_count", sweep.plain, False),
             ]
-            if start == "1" and not sweep.skips:
+            if start == "1" and not sweep.skips and not sweep.settled:
                 del ranges[0]  # only the last tile overhangs, and it came first
         for first, stop, body, padded in ranges:
             if sweep.plain is not None:
-                self.line(
-                    "# tiles that " + ("need no" if body is sweep.plain else "may need a") + " mask"
-                )
+                need = "need no" if body is sweep.plain else "may need a"
+                self.line(f"# tiles that {need} mask" + " or maximum" * bool(sweep.settled))
             with self.under(f"for {name}_step in range({first}, {stop}):"):
                 self.open_step(sweep, f"{name}_step", padded)
                 outer, self.step = self.step, f"{name}_step"

@@ -76,6 +76,13 @@ class Design:
         self.skipping = [sweep for sweep in sweeps if sweep.skips]
         if self.skipping and 1 + len(kernel.grid) + 4 * len(self.skipping) > MAIL_WORDS:
             raise Unsupported("it has too many axes, or loops that skip tiles")
+        settled = [sweep for sweep in sweeps if sweep.settled]
+        self.redoes = bool(self.skipping or settled)  # it takes a second launch
+        if self.pipeline.settled and not settled:
+            raise Unsupported("it has no loop whose maximum can settle")
+        if self.pipeline.blind and any(s.skips or s.padded or self.late(s) for s in settled):
+            raise Unsupported("it takes the maximum of a first tile anyway")
+        self.summed = self._weights(settled) if self.pipeline.summed else set()
         self.alternates = self.pipeline.alternate and self.groups > 1
         self.columns = {
             dims[1]
@@ -91,6 +98,12 @@ class Design:
         fits = widest // 2 + WORKING_REGISTERS + 2 <= self.registers.launch
         if not fits or max(map(self._registers, sweeps), default=0) > self.registers.consumer:
             raise Unsupported("its tiles do not fit in registers")
+
+    def _weights(self, settled: Sequence[Sweep]) -> set[Expr]:
+        """The tiles whose rows the tensor cores add up, as they were rounded for their product."""
+        if not settled or not all(sweep.settled and sweep.settled.averages for sweep in settled):
+            raise Unsupported("a result would show that its weights were rounded")
+        return {held.args[0] for held in find(exprs_in(settled), "held")}
 
     def _share_items(self, sweeps: Sequence[Sweep]) -> tuple[list[Expr], Expr, Expr]:
         """The grid's axes, slowest first, how many blocks run them, and in sets of how many.

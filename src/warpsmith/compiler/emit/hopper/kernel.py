@@ -34,7 +34,7 @@ def emit_hopper(design: Design, name: str) -> Source:
     producer, consumer = Producer(design, source, names), Consumer(design, source, names)
     bodies = {"produce": producer.print(), "consume": consumer.print()}
     shared = dict(_shared_memory(design, producer))
-    words = build.add(design.items if design.skipping else 0, build.const(design.most_blocks))
+    words = build.add(design.items if design.redoes else 0, build.const(design.most_blocks))
     source.tensors["control"] = Tensor("control", (build.add(words, CONTROL_WORDS),), torch.int32)
     source.scalars |= {"items": design.items, "patience": design.patience(), "redo": build.ZERO}
     wide = producer.vectorised | consumer.vectorised
@@ -82,7 +82,7 @@ def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str
 def _start(
     design: Design, name: str, shared: dict[str, str], uses: dict[str, list[str]]
 ) -> Iterator[str]:
-    if design.skipping:
+    if design.redoes:
         yield "if redo != 0 and gl.load(control + REDO_SOME) == 0:"
         yield "    return"
     yield "gl.store(control + FINISHED + gl.program_id(0), 0)"

@@ -267,6 +267,21 @@ def start_adding(
 
 
 @gluon.jit
+def row_sums(halves: gl.tensor) -> gl.tensor:
+    # A product with ones, in registers: one instruction where adding takes eight.
+    parent: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    left = gl.convert_layout(halves, gl.DotOperandLayout(0, parent, 2), assert_trivial=True)
+    ones = gl.full([halves.shape[1], 8], 1, halves.dtype, gl.DotOperandLayout(1, parent, 2))
+    sums = hopper.mma_v2(left, ones, gl.full([64, 8], 0, gl.float32, parent))
+    return as_row(gl.reduce(sums, 1, either))
+
+
+@gluon.jit
+def either(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return a
+
+
+@gluon.jit
 def nap() -> None:
     gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [400], gl.int32, False, 1)
 

@@ -83,6 +83,19 @@ class Partition(TritonPrinter):
     def _has_32_bits(self, expr: Expr) -> bool:
         return expr.dtype == torch.int32 or (self.narrow and magnitude(expr) is not None)
 
+    @contextlib.contextmanager
+    def each_dealt_item(self) -> Iterator[None]:
+        """Items that weigh alike are dealt out in order, and need no mail."""
+        wanted = "is_wanted(control, item, redo)"
+        if any(ring.pinned for ring in self.memory.all_rings()):
+            wanted += " | (item == gl.program_id(0))"  # which fetches what is pinned
+        with (
+            self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"),
+            self.under(f"if {wanted}:") if self.design.redoes else contextlib.nullcontext(),
+        ):
+            self.locate_item()
+            yield
+
     def locate_item(self) -> None:
         """Find the item's place along each axis of the grid."""
         grid = list(self.design.grid)
@@ -150,11 +163,22 @@ class Partition(TritonPrinter):
         if sweep.sorting is not None:
             ends = ", ".join(self.integer(end) for end in sweep.sorting[:-1] if end is not None)
             self.line(f"{', '.join(self.order_names(sweep))} = rotation({ends})")
+            self.settle_edges(sweep)
         elif sweep.span is not None:
             start, stop = map(self.integer, sweep.span)
             self.line(f"{name}_origin, {name}_count = {start}, {stop} - {start}")
         else:
             self.line(f"{name}_count = {self._count(sweep.axis)}")
+
+    def settle_edges(self, sweep: Sweep) -> None:
+        """The edges are the tiles that move the peak. In the second launch all do."""
+        if not sweep.settled:
+            return
+        _, _, edges, count = self.order_names(sweep)
+        # The last tile and then the first, since a mask that is not known may pad either end.
+        leading = edges if sweep.skips else f"tl.minimum({count}, 2)"
+        leading = "0" if self.design.pipeline.blind else leading
+        self.line(f"{edges} = tl.where(redo == 0, {leading}, {count})")
 
     def integer(self, expr: Expr) -> str:
         return self.value(expr).text

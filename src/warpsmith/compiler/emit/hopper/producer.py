@@ -39,8 +39,7 @@ class Producer(Partition):
         if design.skipping:
             self._choose_items()
         else:
-            with self.under("for item in range(gl.program_id(0), items, gl.num_programs(0)):"):
-                self.locate_item()
+            with self.each_dealt_item():
                 self.open_item()
                 self._units(design.units, None)
         self.line("finish(control)")
@@ -69,6 +68,7 @@ class Producer(Partition):
         last = self.fresh(f"tl.where(redo == 0, {last}, {stop})").text
         ends = ", ".join([start, first, sure_first, sure_last, last, stop])
         self.line(f"{', '.join(self.order_names(sweep))} = rotation({ends})")
+        self.settle_edges(sweep)
 
     def _units(self, units: Sequence[Unit], level: Expr | None, done: Sequence[Ring] = ()) -> None:
         """Fill this level's rings in the order of their first use."""

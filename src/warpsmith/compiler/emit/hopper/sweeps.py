@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands, wave
+from warpsmith.compiler.emit.hopper.settling import Settled, settle
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, node, postorder
 from warpsmith.compiler.schedule.tiles import (
@@ -33,6 +34,7 @@ class Sweep:
     span: tuple[Expr, Expr] | None = None
     sorting: Sorting | None = None
     plain: tuple["Unit", ...] | None = None
+    settled: Settled | None = None  # `plain` leaves its peak alone, and serves no second launch
 
     @property
     def skips(self) -> bool:
@@ -47,9 +49,9 @@ class Sweep:
 class Check:
     """Asks for this item, or all, to be done again in full, unless `proof` holds in each row."""
 
-    sweep: Sweep
     proof: Expr
     for_all: bool = False
+    skipping: Sweep | None = None  # the proof is needed only if this has left tiles out
 
 
 Unit = Let | Assign | Store | Check | Sweep
@@ -120,21 +122,35 @@ class Sweeps:
             return statement.axis if isinstance(statement, Loop) and statement.sorting else object()
 
         units: list[Unit] = []
-        for _, run in itertools.groupby((s for s in body if not isinstance(s, Let)), group):
-            first, *rest = run
+        statements = [s for s in body if not isinstance(s, Let)]
+        runs = [list(run) for _, run in itertools.groupby(statements, group)]
+        for n, (first, *rest) in enumerate(runs):
             if isinstance(first, Assign):
-                values = self._rewrite(list(first.values.values()), table)
-                units.append(Assign(dict(zip(first.values, values, strict=True))))
+                units.append(self._assign(first, table))
             elif isinstance(first, Store):
                 units.append(Store(*self._rewrite([first.target, first.value], table)))
             elif isinstance(first, Loop):
-                sweep = self._sweep([first, *(s for s in rest if isinstance(s, Loop))], table)
-                units += [_invariants(sweep), sweep]
-                if sweep.sorting and sweep.sorting.proof:
-                    units.append(Check(sweep, self._rewrite([sweep.sorting.proof], table)[0]))
-                    watched = (var for var in self.kernel.watched if var in assigned_in([sweep]))
-                    units += (Check(sweep, self._is_finite(var), True) for var in watched)
+                settled = None
+                if self.operands.pipeline.settled and first.sorting and body is self.kernel.body:
+                    settled = settle(self.kernel, first, [s for run in runs[n + 1 :] for s in run])
+                loops = [first, *(s for s in rest if isinstance(s, Loop))]
+                sweep = self._sweep(loops, table, settled)
+                units += [_invariants(sweep), sweep, *self._checks(sweep, table)]
         return tuple(unit for unit in units if unit != Let(()))
+
+    def _assign(self, statement: Assign, table: Mapping[Expr, Expr]) -> Assign:
+        values = self._rewrite(list(statement.values.values()), table)
+        return Assign(dict(zip(statement.values, values, strict=True)))
+
+    def _checks(self, sweep: Sweep, table: Mapping[Expr, Expr]) -> Iterator[Unit]:
+        if sweep.sorting and sweep.sorting.proof:
+            yield Check(self._rewrite([sweep.sorting.proof], table)[0], skipping=sweep)
+            watched = (var for var in self.kernel.watched if var in assigned_in([sweep]))
+            yield from (Check(self._is_finite(var), for_all=True) for var in watched)
+        if settled := sweep.settled:
+            finite = (self._is_finite(var) for var in settled.sums if var is not settled.total)
+            yield Check(build.every([settled.in_range, *finite]))
+            yield self._assign(settled.rebased, table)
 
     def _is_finite(self, total: Expr) -> Expr:
         for axis in self.kernel.dims(total.axes - {self.operands.rows}):
@@ -156,8 +172,10 @@ class Sweeps:
         pieces = next((a.extent.value for a in self.kernel.grid if a.value == PIECE), 1)
         return rest == 0 and (pieces - 1) * -(-count // pieces) < count
 
-    def _sweep(self, loops: Sequence[Loop], table: Mapping[Expr, Expr]) -> Sweep:
-        first, sorting = loops[0], loops[0].sorting
+    def _sweep(
+        self, loops: Sequence[Loop], table: Mapping[Expr, Expr], settled: Settled | None
+    ) -> Sweep:
+        first, sorting = settled.loop if settled else loops[0], loops[0].sorting
         axis = table.get(first.axis, first.axis)
         bounds = [end for span in first.spans or () for end in span]
         # The producer needs the bounds of any loop that may have tiles to fetch.
@@ -171,7 +189,7 @@ class Sweeps:
             span = (bounds[0], bounds[1]) if bounds else None
             return Sweep(axis, self.units(first.body, table), padded, span)
         body = self.units(loops[1].body, table)
-        if sorting.proof is None and not padded:
+        if sorting.proof is None and not padded and not settled:
             return Sweep(axis, body, padded, (sorting.start, sorting.stop))
         # Each variant got loops of its own, which must share their rings.
         inner = [[s.axis for s in walk(loop.body) if isinstance(s, Loop)] for loop in loops[:2]]
@@ -179,7 +197,8 @@ class Sweeps:
         if [a.extent for a in inner[0]] != [a.extent for a in inner[1]]:
             return sweep
         plain = self.units(first.body, {**table, **dict(zip(*inner, strict=True))})
-        return dataclasses.replace(sweep, plain=plain) if self._fits(axis, plain, body) else sweep
+        fits = self._fits(axis, plain, body)
+        return dataclasses.replace(sweep, plain=plain, settled=settled) if fits else sweep
 
     def _fits(self, axis: Expr, plain: Sequence[Unit], body: Sequence[Unit]) -> bool:
         """True if the plain variant fetches what the other does, but for tiles of masks."""

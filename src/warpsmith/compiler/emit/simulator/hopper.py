@@ -160,6 +160,12 @@ def warpgroup_mma(
     return me.products[-1] if is_async else warpgroup_mma_wait(0, me.products[-1:])
 
 
+def mma_v2(a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
+    """The older product, of operands in registers, which needs no wait."""
+    require(a.dtype is b.dtype, f"mma cannot multiply {a.dtype} by {b.dtype}")
+    return Tensor(acc.dtype.convert(_factor(a) @ _factor(b) + acc.data), acc.dtype)
+
+
 def warpgroup_mma_wait(num_outstanding: int = 0, deps: Sequence[Any] = ()) -> Any:
     me = current()
     require(len(deps), "warpgroup_mma_wait needs deps")

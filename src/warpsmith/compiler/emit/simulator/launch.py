@@ -150,7 +150,7 @@ _LAYOUTS = (
     "Auto Blocked Coalesced DistributedLinear DotOperand NVMMADistributed Slice SwizzledShared"
 )
 _HOPPER = _module(
-    hopper.warpgroup_mma, hopper.warpgroup_mma_wait,
+    hopper.mma_v2, hopper.warpgroup_mma, hopper.warpgroup_mma_wait,
     shared.fence_async_shared,
     mbarrier=_module(
         barriers.init, barriers.invalidate, barriers.expect, barriers.arrive, barriers.wait,
