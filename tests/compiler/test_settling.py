@@ -156,6 +156,7 @@ def parts(q, k, v):
 SHOWING = {
     "the maximum": lambda top, total, mean: mean * top,
     "a test of it": lambda top, total, mean: torch.where(top > 1000, 0, mean),
+    "its overflow": lambda top, total, mean: torch.where(top.exp().isinf(), 0, mean),
     "a bound on it": lambda top, total, mean: mean * top.clamp(min=-1000),
     "the largest weight": lambda top, total, mean: mean / total,
     "a guarded total": lambda top, total, mean: mean * total / (total + 1e-30),
@@ -165,6 +166,13 @@ SHOWING = {
 @pytest.mark.parametrize("name", SHOWING)
 def test_a_result_that_shows_the_maximum_keeps_it(name):
     assert not offered(lambda *x: SHOWING[name](*parts(*x)), heads("cpu", 64, 160, count=1))
+
+
+def test_a_maximum_of_integers_is_no_peak():
+    def function(q, k, v):
+        return (q @ k.mT).float().int().amax(-1)
+
+    assert not offered(function, heads("cpu", 64, 160, count=1))
 
 
 def test_rounded_weights_are_summed_only_for_an_average(hopper):  # noqa: F811

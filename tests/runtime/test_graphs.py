@@ -82,6 +82,19 @@ def test_a_large_argument_that_stays_put_is_no_longer_copied(graphed):
     assert not is_copied_after(*[1] * 200)
 
 
+def test_a_graph_that_could_not_be_replaced_goes_on_copying(graphed, monkeypatch):
+    fast, owner = graphed(lambda x, w: [(x * w).tanh().sum()], weights=[1])
+    w, xs = torch.randn(512, requires_grad=True), [torch.randn(512, 512) for _ in range(2)]
+    for x in xs * 4:
+        fast(x, w)[0].backward()
+    (replay,) = owner.replays
+    monkeypatch.setattr(capture, "most_bytes", lambda device: 1.5 * replay.bytes)
+    sum(fast(x, w)[0] for x in xs).backward()  # there is no room for a second graph
+    for _ in range(40):
+        fast(xs[0], w)[0].backward()
+    assert owner.replays == [replay] and owner.plain == 2
+
+
 def test_large_results_are_the_callers_too(graphed, monkeypatch):
     monkeypatch.setattr("warpsmith.runtime.results._LARGE", 100)
     fast, _ = graphed(lambda *xs: [x * 2 for x in xs])

@@ -103,7 +103,7 @@ class Graphed:
                 self._shapes = {k: each for k, each in self._shapes.items() if each.replays}
             shape = self._shapes[key] = _Shape()
         shape.used = next(_ticks)
-        if shape.stays:
+        if shape.stays and not shape.refusal:  # or no graph would replace the one it has
             with graphs.lock:
                 self._pardon_the_still(shape, args)
         for replay in shape.replays:

@@ -179,7 +179,16 @@ def _after(statistic: Tensor, definitions: Sequence[Definition]) -> Sequence[Def
 
 def responds(expr: Expr, statistic: Tensor) -> bool:
     """False only if a shift of the statistic leaves the value as it is."""
-    return _Analysis(statistic, "shift", ()).of(expr) is not None
+    analysis = _Analysis(statistic, "shift", ())
+    # A slope is blind to where something overflows, but a finite shift can move that.
+    tested = (arg for e in postorder([expr]) if _ignores_finite_moves(e) for arg in e.args)
+    return any(analysis.of(e) for e in (expr, *(e for e in tested if not _is_scaled_load(e))))
+
+
+def _is_scaled_load(expr: Expr) -> bool:
+    if expr.op == "mul" and expr.args[1].op == "const" and abs(expr.args[1].value) < 2**20:
+        return expr.args[0].op == "load"
+    return _is_scaled_load(expr.args[0]) if expr.op == "abs" else expr.op == "load"
 
 
 def changes_nothing(

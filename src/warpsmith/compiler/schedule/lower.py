@@ -5,7 +5,6 @@ same extent there become one fold, as far as the algebra can derive one.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -50,10 +49,19 @@ def _peers(reduction: Expr, others: Iterable[Expr]) -> list[Expr]:
     return [other for other in others if other.args[0].extent is reduction.args[0].extent]
 
 
-def _faster_exp(axis: Expr, expr: Expr) -> Expr | None:
-    """For weights that end up in 16 bits. It errs as much as their difference was rounded."""
-    weight = expr.op == "exp" and expr.args[0].op == "sub" and expr.dtype == torch.float32
-    return build.apply("exp", *expr.args, coarse=True) if weight and axis in expr.axes else None
+def _with_fast_weights(value: Expr, axis: Expr) -> Expr:
+    """For a value that is stored in 16 bits. `exp(a - b)` then errs as much as `a - b` was rounded.
+
+    Only summands and factors change: a comparison has to see the bits that another pass saw.
+    """
+    fast: dict[Expr, Expr] = {}
+    smooth = ("add", "mul", "round")
+    for expr in postorder([value], lambda e: e.op in smooth):
+        if expr.op in smooth:
+            fast[expr] = build.rebuild(expr, [fast.get(arg, arg) for arg in expr.args])
+        elif expr.op == "exp" and expr.args[0].op == "sub" and axis in expr.axes:
+            fast[expr] = build.apply("exp", *expr.args, coarse=expr.dtype == torch.float32)
+    return fast.get(value, value)
 
 
 class _Lowering:
@@ -98,7 +106,7 @@ class _Lowering:
             inner = scope.enter(looped[0], padded)
             targets, values = [t for t, _ in later], [v for _, v in later]
             if all(t.value.dtype in HALVES for t in targets) and not find(values, "reduce"):
-                values = build.rewrite(values, functools.partial(_faster_exp, looped[0]))
+                values = [_with_fast_weights(value, looped[0]) for value in values]
             self._stores(targets, values, looped[1:], inner)
             scope.add_loop(Loop(looped[0], None, tuple(inner.body), padded))
 

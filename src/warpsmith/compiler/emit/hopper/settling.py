@@ -73,7 +73,8 @@ def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement]) -> Settled:
     """Raises Unsupported, unless the loop has this form and what comes `after` allows it."""
     *before, last = loop.body
     values = last.values if isinstance(last, Assign) else {}
-    peaks = [var for var, value in values.items() if value.op == "maximum" and var in value.args]
+    floats = {var: value for var, value in values.items() if var.dtype.is_floating_point}
+    peaks = [var for var, value in floats.items() if value.op == "maximum" and var in value.args]
     repairs = {peak: found for peak in peaks if (found := _repairs(peak, values[peak], last))}
     if [len(found) for found in repairs.values()] != [1]:
         raise Unsupported("its sums are not taken about one maximum")
