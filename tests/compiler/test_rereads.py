@@ -49,9 +49,8 @@ def test_a_weight_stored_in_16_bits_still_ties_with_its_rows_largest(device):
         return (p + 64 * (p == p.amax(-1, keepdim=True))).bfloat16()
 
     x = torch.randn(40, 52, device=device)
-    fast, kernels = tiled(function, (x,), "runs")
+    fast, _ = tiled(function, (x,), "runs")
     torch.testing.assert_close(fast(x), function(x))
-    assert any("fast_exp(" in kernel.source for kernel in kernels)
 
 
 def test_a_length_that_is_no_multiple_of_a_run_is_not_cut_into_runs(device):

@@ -9,13 +9,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.algebra.derive import arg_term, derive, short_axis
 from warpsmith.compiler.algebra.fold import Fold
 from warpsmith.compiler.ir import build
-from warpsmith.compiler.ir.nodes import HALVES, INDEX, Expr, find, postorder
+from warpsmith.compiler.ir.nodes import INDEX, Expr, find, postorder
 from warpsmith.compiler.schedule.axes import temporary
 from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
@@ -47,21 +45,6 @@ def lower(tiling: Tiling, scratch: Callable[[str], str]) -> Lowered:
 
 def _peers(reduction: Expr, others: Iterable[Expr]) -> list[Expr]:
     return [other for other in others if other.args[0].extent is reduction.args[0].extent]
-
-
-def _with_fast_weights(value: Expr, axis: Expr) -> Expr:
-    """For a value that is stored in 16 bits. `exp(a - b)` then errs as much as `a - b` was rounded.
-
-    Only summands and factors change: a comparison has to see the bits that another pass saw.
-    """
-    fast: dict[Expr, Expr] = {}
-    smooth = ("add", "mul", "round")
-    for expr in postorder([value], lambda e: e.op in smooth):
-        if expr.op in smooth:
-            fast[expr] = build.rebuild(expr, [fast.get(arg, arg) for arg in expr.args])
-        elif expr.op == "exp" and expr.args[0].op == "sub" and axis in expr.axes:
-            fast[expr] = build.apply("exp", *expr.args, coarse=expr.dtype == torch.float32)
-    return fast.get(value, value)
 
 
 class _Lowering:
@@ -104,10 +87,7 @@ class _Lowering:
         if later := [(t, v) for t, v in pairs if not t.axes.isdisjoint(looped)]:
             padded = self.tiles[looped[0]].padded
             inner = scope.enter(looped[0], padded)
-            targets, values = [t for t, _ in later], [v for _, v in later]
-            if all(t.value.dtype in HALVES for t in targets) and not find(values, "reduce"):
-                values = [_with_fast_weights(value, looped[0]) for value in values]
-            self._stores(targets, values, looped[1:], inner)
+            self._stores([t for t, _ in later], [v for _, v in later], looped[1:], inner)
             scope.add_loop(Loop(looped[0], None, tuple(inner.body), padded))
 
     def _ready(self, exprs: Sequence[Expr], scope: Scope) -> dict[Expr, Tile]:
