@@ -13,6 +13,7 @@ import triton
 
 import warpsmith
 from warpsmith.compiler.emit import triton_runtime
+from warpsmith.compiler.generate import Generator
 from warpsmith.compiler.listing import STAGES, list_model, list_program
 from warpsmith.measure.devices import describe, named
 from warpsmith.programs.workloads import WORKLOADS
@@ -92,6 +93,22 @@ def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binar
     assert "UTMALDG" in code
     # Where ptxas gives up on a pipeline, it waits after each instruction of a product.
     assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall("[HQ]GMMA", code)) / 2
+
+
+@pytest.mark.parametrize("name", ["causal", "gated_pair_bias"])
+@pytest.mark.slow
+def test_so_do_those_with_no_running_maximum(name, binaries, tmp_path, monkeypatch):
+    candidates = Generator.candidates
+
+    def settled(self, fused, may_split=True):
+        found = candidates(self, fused, may_split)
+        chosen = [s for s in found.promising if s.pipeline and s.pipeline.settled][-1:]
+        return found._replace(promising=chosen or found.promising)
+
+    monkeypatch.setattr(Generator, "candidates", settled)
+    test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path)
+    sums_on_tensor_cores = any("mma.sync" in binary.asm["ptx"] for binary in binaries)
+    assert sums_on_tensor_cores == (name == "gated_pair_bias")
 
 
 @pytest.mark.parametrize("target", ["t4", "b200", "rtx5090", "mi250"])
