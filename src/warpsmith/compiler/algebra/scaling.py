@@ -80,3 +80,12 @@ def exp_scaled(gap: Expr, scale: Expr) -> Expr:
     The caller subtracts first: scaling the operands would overflow a mask of `finfo.min`.
     """
     return build.apply("exp2", build.mul(gap, build.mul(scale, LOG2_E)))
+
+
+def scaled_gap(weight: Expr) -> tuple[Expr, Expr] | None:
+    """`x - top` and `c` of `exp2((x - top) * c)`, if `c` is a moderate, positive constant."""
+    if weight.op != "exp2" or weight.args[0].op != "mul":
+        return None
+    gap, scale = weight.args[0].args
+    known = gap.op == "sub" and scale.op == "const" and 2**-20 < scale.value < 2**20
+    return (gap, scale) if known else None

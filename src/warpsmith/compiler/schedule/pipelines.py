@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -131,18 +130,20 @@ def _fitting(
 def _settled(
     option: Schedule, kernel: Kernel, sizes: Sizes, check: Callable[[Schedule], object]
 ) -> list[Schedule]:
-    """The option with no running maximum. It comes last: only timing shows that the data suit."""
+    """The option with no running maximum. It is never first: only timing shows that data suit."""
     assert option.pipeline is not None
     folds = (axis for axis, tile in kernel.tiles.items() if tile.knob == "fold")
     short = all(sizes(axis) <= BLIND_TILES * option.fold for axis in folds)
     spare = not option.pipeline.overlap and _widest(kernel, sizes) <= 64  # of the tensor cores
-    found: dict[bool, Schedule] = {}
-    for summed, blind in itertools.product((False, spare), (False, short)):
-        pipeline = dataclasses.replace(option.pipeline, settled=True, blind=blind, summed=summed)
-        with contextlib.suppress(Unsupported):
-            check(schedule := dataclasses.replace(option, pipeline=pipeline))
-            found[summed] = schedule
-    return list(found.values())
+    found = []
+    for summed in (False, True) if spare else (False,):
+        for blind in (True, False) if short else (False,):
+            way = dataclasses.replace(option.pipeline, settled=True, blind=blind, summed=summed)
+            with contextlib.suppress(Unsupported):
+                check(schedule := dataclasses.replace(option, pipeline=way))
+                found.append(schedule)
+                break
+    return found
 
 
 def _widest(kernel: Kernel, sizes: Sizes) -> int:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 
 from warpsmith.base.errors import Unsupported
-from warpsmith.compiler.algebra.scaling import reference_of
+from warpsmith.compiler.algebra.scaling import reference_of, scaled_gap
 from warpsmith.compiler.derivative.responses import responds
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
@@ -114,18 +114,10 @@ def _weight(gap: Expr, scale: float) -> Expr:
     return build.apply("exp2", build.mul(gap, scale))
 
 
-def _gap(weight: Expr) -> tuple[Expr, float] | None:
-    """The operands of `_weight`, if it is one with a positive scale."""
-    if weight.op != "exp2" or weight.args[0].op != "mul":
-        return None
-    gap, scale = weight.args[0].args
-    known = gap.op == "sub" and scale.op == "const" and 2**-20 < scale.value < 2**20
-    return (gap, scale.value) if known else None
-
-
 def _repairs(peak: Expr, risen: Expr, step: Statement) -> list[Expr]:
     moved = build.sub(reference_of(peak), reference_of(risen))
-    return [e for e in find(exprs_of(step), "exp2") if (parts := _gap(e)) and parts[0] is moved]
+    weights = find(exprs_of(step), "exp2")
+    return [e for e in weights if (parts := scaled_gap(e)) and parts[0] is moved]
 
 
 def _term(value: Expr, carried: Expr) -> Expr | None:
@@ -138,8 +130,8 @@ def _term(value: Expr, carried: Expr) -> Expr | None:
 def _is_total(term: Expr, reference: Expr, scale: float) -> bool:
     if term.op != "across" or term.value != ("sum",):
         return False
-    parts = _gap(term.args[1])
-    return parts is not None and (parts[0].args[1], parts[1]) == (reference, scale)
+    parts = scaled_gap(term.args[1])
+    return parts is not None and (parts[0].args[1], parts[1].value) == (reference, scale)
 
 
 def _shows(settled: Settled, results: Sequence[Expr], scale: float) -> bool:

@@ -12,6 +12,7 @@ import math
 
 import torch
 
+from warpsmith.compiler.algebra.scaling import scaled_gap
 from warpsmith.compiler.emit.index_width import LIMIT, magnitude
 from warpsmith.compiler.ir import build, index
 from warpsmith.compiler.ir.nodes import INDEX, Expr, node, postorder
@@ -68,11 +69,9 @@ def _fused_exponent(expr: Expr) -> Expr | None:
     overflow, so there `c` gives way to a power of two, which multiplies exactly. From 2**27 on
     that changes nothing, since the float under `top` has next to no weight either way.
     """
-    if expr.op != "exp2" or expr.args[0].op != "mul":
+    if (parts := scaled_gap(expr)) is None:
         return None
-    difference, scale = expr.args[0].args
-    if difference.op != "sub" or scale.op != "const" or not 2**-20 < scale.value < 2**20:
-        return None
+    difference, scale = parts
     x, top = difference.args
     summed = any(e.op == "dot" or (e.op == "var" and e.axes == x.axes) for e in postorder([x]))
     if not top.axes < x.axes or not summed:
