@@ -28,6 +28,14 @@ _RESTFUL_CALLS = 32  # after so many in one place, a large argument is read ther
 _ticks = itertools.count()
 
 
+@dataclass
+class _Stay:
+    """An argument's address, and for how many calls in a row it has had it."""
+
+    place: int = 0
+    calls: int = 0
+
+
 @dataclass(eq=False)
 class _Shape:
     """What is known for one set of sizes, modes and stream."""
@@ -36,8 +44,7 @@ class _Shape:
     warm: bool = False  # whether each pass has run, so that nothing is left to compile or tune
     used: int = 0
     replays: list[Replay] = field(default_factory=list)
-    # For each large argument that is copied in: its address, and for how many calls it has had it.
-    stays: dict[int, tuple[int, int]] = field(default_factory=dict)
+    stays: dict[int, _Stay] = field(default_factory=dict)  # of large arguments that are copied in
     refusal: str | None = None
 
 
@@ -104,8 +111,7 @@ class Graphed:
             shape = self._shapes[key] = _Shape()
         shape.used = next(_ticks)
         if shape.stays and not shape.refusal:  # or no graph would replace the one it has
-            with graphs.lock:
-                self._pardon_the_still(shape, args)
+            self._count_stays(shape, args)
         for replay in shape.replays:
             with replay.lock:
                 if not replay.busy and replay.fits(args):
@@ -163,7 +169,7 @@ class Graphed:
         try:
             replay = self._new_replay(args)
             self._graphs.admit(shape, replay)
-            shape.stays = {n: (0, 0) for n in replay.copied if args[n].nbytes >= _LARGE_BYTES}
+            shape.stays = {n: _Stay() for n in replay.copied if args[n].nbytes >= _LARGE_BYTES}
             return replay
         except Exception as error:
             shape.refusal = _reason(error)
@@ -189,13 +195,17 @@ class Graphed:
             raise Unsupported("it writes to an argument that is another tensor in each call")
         return replay
 
-    def _pardon_the_still(self, shape: _Shape, args: Sequence[Any]) -> None:
+    def _count_stays(self, shape: _Shape, args: Sequence[Any]) -> None:
         """Each pardon takes eight times the calls of the last, since it may cost two captures."""
-        for n, (place, calls) in list(shape.stays.items()):
+        for n, stay in list(shape.stays.items()):
             now = args[n].data_ptr()
-            shape.stays[n] = now, 1 + calls * (now == place)
-            if shape.stays[n][1] >= _RESTFUL_CALLS * 8 ** self._pardons[n]:
-                del shape.stays[n]
+            stay.place, stay.calls = now, 1 + stay.calls * (now == stay.place)
+            if stay.calls >= _RESTFUL_CALLS * 8 ** self._pardons[n]:
+                self._pardon(shape, n)
+
+    def _pardon(self, shape: _Shape, n: int) -> None:
+        with self._graphs.lock:
+            if shape.stays.pop(n, None):  # another thread may have been quicker
                 self._pardons[n] += 1
                 self._moves[n] = _WEIGHT_MOVES - 1 if n in self._weights else 0
                 shape.replays = [replay for replay in shape.replays if n not in replay.copied]
