@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from ranks import DIED, on_ranks, outcome
 
 from warpsmith.distributed import watch as module
+from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.team import Team
 from warpsmith.distributed.watch import Watch
 
@@ -67,6 +69,21 @@ def test_new_calls_that_differ_are_refused_before_they_are_queued(watches):
     assert (
         together(watches, lambda watch: (call(watch, 8), watch.check())) == [("queued", None)] * 3
     )
+
+
+def test_a_lost_rank_is_named_and_aborted_where_python_starts_no_more_threads(watches, monkeypatch):
+    """As some versions of 3.12 do, once the main thread has ended."""
+
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    limit(watches, 0.3)
+    watch, aborted = watches[0], []
+    assert outcome(call, watch, 8)[::2] == ("RankError", (1, 2))
+    assert watch._queued.aborted.wait(20)
+    abort_all([SimpleNamespace(abort=lambda: aborted.append(True))] * 2)
+    assert len(aborted) == 2
 
 
 def test_a_difference_from_a_call_that_is_already_queued_aborts_all(watches):

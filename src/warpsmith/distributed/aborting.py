@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
+from warpsmith.distributed.team import start_or_run
+
 
 def abort_all(groups: Iterable[Any]) -> None:
     """All at once: NCCL's abort frees memory, and so may wait for another group's kernel."""
@@ -12,6 +14,7 @@ def abort_all(groups: Iterable[Any]) -> None:
         for group in groups
     ]
     for thread in threads:
-        thread.start()
+        start_or_run(thread)
     for thread in threads:
-        thread.join()
+        if thread.is_alive():
+            thread.join()

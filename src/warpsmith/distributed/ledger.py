@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from warpsmith.base.errors import InputError, WarpsmithError
-from warpsmith.distributed.team import RankError, Team
+from warpsmith.distributed.team import RankError, Team, start_or_run
 
 _PAUSE, _FIRST_PAUSE = 0.1, 0.0005  # seconds between readings: unattended, and for one who waits
 _BLANK = {"first": 0, "texts": [], "calls": [], "compared": 0, "beat": 0, "busy": False}
@@ -194,5 +194,5 @@ class Ledger:
             if not self.failure:
                 self.failure = error
                 self._hurry.set()  # to put it on the page
-                self._aborting.start()
+                start_or_run(self._aborting)
             self._changed.notify_all()

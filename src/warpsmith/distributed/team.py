@@ -26,6 +26,14 @@ _ABSENT = b"absent"  # no JSON text
 Answer = TypeVar("Answer")
 
 
+def start_or_run(thread: threading.Thread) -> None:
+    """Some Pythons start no thread while the program ends. Its work is then done in this one."""
+    try:
+        thread.start()
+    except RuntimeError:
+        thread.run()
+
+
 class RankError(WarpsmithError):
     """A rank died, or did not come in time. `ranks` has the global numbers of all such."""
 
@@ -176,10 +184,7 @@ class Team:
 
         thread = threading.Thread(target=run, name="warpsmith-store", daemon=True)
         try:
-            try:
-                thread.start()
-            except RuntimeError:  # some Pythons start none while the program ends
-                run()
+            start_or_run(thread)
             with contextlib.suppress(TimeoutError):
                 return answer.result(self.timeout)
             return answer.result(STORE_GRACE)
