@@ -82,15 +82,10 @@ def _parts(node: Any) -> list[tuple[str, Any]]:
         if node.__globals__.get("__name__", "").partition(".")[0] == "torch":
             return []
         try:
-            scope = inspect.getclosurevars(node)
+            enclosed = inspect.getclosurevars(node).nonlocals
         except ValueError:  # a variable of the enclosing function is not yet bound
             return []
-        names = {
-            **scope.globals,
-            **_globals(node),
-            **scope.nonlocals,
-            "defaults": node.__defaults__,
-        }
+        names = {**_globals(node), **enclosed, "defaults": node.__defaults__}
         return [(f".{key}", part) for key, part in names.items()]
     if type(node).__module__.startswith(_SHARDING):  # its buffers are freed between uses
         return []
