@@ -194,7 +194,10 @@ def test_a_thousand_repeats_give_the_same_bits(name):
     inputs = [
         x[..., : x.shape[-2] // 4 + 8, :] if name == "contrastive" else x for x in make("cuda")
     ]
-    run, _ = piped(function, inputs)
+    assert_repeats(piped(function, inputs)[0], inputs)
+
+
+def assert_repeats(run, inputs):
     first, differences = run(*inputs), torch.zeros((), dtype=torch.int64, device="cuda")
     for _ in range(1000):
         differences += (run(*inputs) != first).sum()

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiler.pipelined import PROGRAMS, assert_right, biased, heads, piped, with_pipeline
-from compiler.test_hopper import assert_sanitized, hopper, require_hopper  # noqa: F401
+from compiler.test_hopper import assert_repeats, assert_sanitized, hopper, require_hopper  # noqa: F401
 
 from warpsmith.compiler.emit.simulator import hopper as simulated
 from warpsmith.programs import workloads
@@ -205,12 +205,9 @@ def test_a_thousand_repeats_give_the_same_bits(name):
     inputs = make("cuda")
     inputs[0][1, 1] *= 128
     run, _ = piped(function, inputs, lambda found: [s for s in found if s.pipeline.settled][-1])
-    first, differences = run(*inputs), torch.zeros((), dtype=torch.int64, device="cuda")
-    for _ in range(1000):
-        differences += (run(*inputs) != first).sum()
-    assert differences.item() == 0
+    assert_repeats(run, inputs)
     exact = piped(function, inputs)[0](*inputs)
-    torch.testing.assert_close(first, exact, rtol=0.02, atol=0.02)
+    torch.testing.assert_close(run(*inputs), exact, rtol=0.02, atol=0.02)
 
 
 @pytest.mark.gpu
