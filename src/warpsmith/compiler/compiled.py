@@ -22,6 +22,7 @@ from warpsmith.compiler.steps import KernelInfo
 from warpsmith.compiler.version import compiler_version
 from warpsmith.measure import turns
 from warpsmith.measure.devices import describe
+from warpsmith.measure.trees import is_wrapper
 
 __all__ = ["Compiled", "Options", "Signature", "key_of", "shared"]
 
@@ -86,10 +87,12 @@ class Compiled(Signature):
             setting,
             self.convolves and allows_tf32(),
             args[count:],
-            *[(t.shape, t.stride(), t.data_ptr() & 15, t.device) for t in tensors],
+            *[(type(t), t.shape, t.stride(), t.data_ptr() & 15, t.device) for t in tensors],
         )
         bound = self.bindings.get(key)
         if bound is None:
+            if any(map(is_wrapper, tensors)):
+                return self(*map(_unwrapped, tensors), *args[count:])
             with _planning, torch.no_grad():
                 bound = self._bind(args, *setting)
             if len(self.bindings) >= MOST_BINDINGS:
@@ -141,6 +144,14 @@ class Compiled(Signature):
 
     def choices(self) -> dict[str, Any]:
         return {key: choice for _, plan in self.plans for key, choice in plan.choices.items()}
+
+
+def _unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """A kernel reads memory. The result of a collective under way has some once it is copied."""
+    if is_wrapper(tensor) and is_wrapper(tensor := tensor.clone()):
+        kind = type(tensor).__name__
+        raise InputError(f"a generated kernel takes plain tensors, not a {kind}: pass its values")
+    return tensor
 
 
 def _renamed(program: Program) -> Program:

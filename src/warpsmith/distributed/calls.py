@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from warpsmith.base.errors import InputError
 from warpsmith.distributed.routes import CALLS
+from warpsmith.measure.trees import is_wrapper
 
 OPS = ("sum", "avg", "prod", "min", "max")  # in the order of elements.cuh
 TORCH_OPS = {op: getattr(dist.ReduceOp, "PRODUCT" if op == "prod" else op.upper()) for op in OPS}
@@ -16,7 +17,6 @@ _DTYPES = sorted({x for x in vars(torch).values() if isinstance(x, torch.dtype)}
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(_DTYPES)}
 _ALGORITHMS = None, "one-shot", "two-shot"
 _WIDTH_BITS, _SIZE_BITS = 20, 46
-_PLAIN = torch.Tensor.__torch_dispatch__
 
 
 class Call(NamedTuple):
@@ -68,7 +68,7 @@ def read(signature: int) -> tuple[str, dict[str, Any]]:
 
 
 def check_tensor(call: str, name: str, x: Any, device: torch.device, written: bool = False) -> None:
-    if not isinstance(x, torch.Tensor) or type(x).__torch_dispatch__ is not _PLAIN:
+    if not isinstance(x, torch.Tensor) or is_wrapper(x):
         raise InputError(f"{call}: {name} is a plain tensor, not {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
         raise InputError(f"{call}: {name} must be dense, and is sparse, nested or quantized")

@@ -99,6 +99,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return ordinary and tensor.layout == torch.strided and not special and not tensor.is_neg()
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it stands for other tensors, as a DTensor does, and may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def is_wrapped_float(tensor: torch.Tensor) -> bool:
     """Dynamo passes Python floats in this form, and specialises on them."""
     return tensor.ndim == 0 and tensor.dtype == torch.float64 and tensor.is_cpu
