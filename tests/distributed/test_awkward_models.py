@@ -107,6 +107,63 @@ def test_training_goes_on_after_a_step_that_failed_on_all_ranks():
     assert on_ranks(2, follow, "cpu", FAILURES) == [0, 0]
 
 
+def fails_in_a_static_graph(rank, device):
+    def gradients(warm, failing):
+        torch.manual_seed(0)
+        net, tokens = Tied("plain").to(device).eval(), torch.arange(5, device=device) + rank
+        model = DDP(net, static_graph=True, gradient_as_bucket_view=True)
+
+        def step():
+            loss = model(tokens).square().mean()
+            fail(net.failing == "loss")
+            loss.backward()
+
+        for turn in range(warm + 3):
+            if failing and turn == warm:
+                net.failing = failing
+                assert outcome(overlap, model, step, seconds=0)[1] == "tripped"
+                net.failing = None
+            model.zero_grad()
+            step()
+        return [parameter.grad for parameter in net.parameters()]
+
+    expected = gradients(0, None)
+    for case in itertools.product(range(3), FAILURES):
+        assert_close(gradients(*case), expected, msg=lambda text, at=case: f"{at}: {text}")
+
+
+def test_a_static_graph_reduces_after_a_failure_in_any_of_its_first_steps():
+    assert on_ranks(2, fails_in_a_static_graph, "cpu") == [None, None]
+
+
+def fails_while_accumulating(rank, sharded):
+    mesh = init_device_mesh("cpu", (2,)) if sharded else None
+
+    def gradients(failing):
+        _, model, step = built("plain", mesh, "cpu")
+
+        def accumulate():
+            if sharded:
+                model.set_requires_gradient_sync(False)
+                model.set_is_last_backward(False)
+            else:
+                model.require_backward_grad_sync = False
+            step()
+            fail(True)
+
+        if failing:
+            assert outcome(overlap, model, accumulate, seconds=0)[1] == "tripped"
+        step()
+        return [getattr(p.grad, "_local_tensor", p.grad) for p in model.parameters()]
+
+    assert_close(gradients(True), gradients(False))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_reductions_that_a_failed_step_switched_off_are_on_again(sharded):
+    assert on_ranks(2, fails_while_accumulating, sharded) == [None, None]
+
+
 def in_company(rank, device, sharded):
     """The step also runs a head and a frozen teacher, which are parallel models of their own."""
     mesh = init_device_mesh(device, (2,))
@@ -325,6 +382,7 @@ def test_a_communicator_follows_the_groups_timeout(device):
 
 def on_a_gpu(rank):
     follow(rank, "cuda", ("reentrant", "forward", "backward"))
+    fails_in_a_static_graph(rank, "cuda")
     in_company(rank, "cuda", True)
     return one_fails(rank, "cuda", False, 20)
 

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import gc
 from collections.abc import Callable, Collection, Iterator
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ _ACCUMULATING = (
     "some gradients are not yet reduced, or may not be: call overlap between two optimizer steps, "
     "after zero_grad() on every model that the step runs"
 )
+_REPLICA_SWITCHES = "require_forward_param_sync", "require_backward_grad_sync"
+_UNIT_SWITCHES = "reduce_grads", "all_reduce_grads", "reshard_after_backward"
 _STATE_HOOKS = "_state_dict_pre_hooks", "_load_state_dict_pre_hooks"
 
 
@@ -50,7 +53,8 @@ class Reached:
         self._known = {id(node) for node in nodes}
         modules = (x for x in gc.get_objects() if issubclass(type(x), nn.Module))
         self._strangers = [(x, self._versions(x)) for x in modules if id(x) not in self._known]
-        syncs = [each.require_forward_param_sync for each in replicas]
+        switches = [(owner, name, getattr(owner, name)) for owner, name in self._switches()]
+        unlearnt = [x for x in replicas if _learns_its_graph(x)]
         gradients = [(x, x.grad) for x in nodes if isinstance(x, torch.Tensor) and x.is_leaf]
         for leaf, gradient in gradients:
             if gradient is not None and not snapshot.covers(gradient):  # a DTensor's, or sparse
@@ -60,7 +64,8 @@ class Reached:
                 yield
             except BaseException:
                 for each in replicas:
-                    _forget_buckets(each)
+                    mend = _rebuild_reducer if each in unlearnt else _forget_buckets
+                    mend(each)
                 for root in (module for module in shards if module._get_fsdp_state()._is_root):
                     getattr(type(root), "reset_iter_state", _forget_step)(root)
                 raise
@@ -68,8 +73,8 @@ class Reached:
                 settle(shards)
                 with _hooks_kept(shards):
                     snapshot.restore()
-                for each, sync in zip(replicas, syncs, strict=True):
-                    each.require_forward_param_sync = sync
+                for switch in switches:
+                    setattr(*switch)
                 for leaf, gradient in gradients:
                     leaf.grad = gradient
 
@@ -92,6 +97,13 @@ class Reached:
             if name == "Gloo" and set(dist.get_process_group_ranks(group)) <= set(ranks):
                 with contextlib.suppress(RuntimeError):
                     backend.barrier(dist.BarrierOptions()).wait(datetime.timedelta(seconds=seconds))
+
+    def _switches(self) -> Iterator[tuple[Any, str]]:
+        """What a step that accumulates turns off and on, and what a pass sets for the next."""
+        contexts = [module._get_fsdp_state()._state_ctx for module in self._shards]
+        yield from product(self._replicas, _REPLICA_SWITCHES)
+        yield from product(units_of(self._shards), _UNIT_SWITCHES)
+        yield from product(contexts, ["is_last_backward"])
 
     def _versions(self, module: nn.Module) -> list[tuple[int, int]]:
         """Changes with its own gradients and buffers, other than those that are put back."""
@@ -150,6 +162,24 @@ def _forget_buckets(model: Any) -> None:
     except RuntimeError:
         model._has_rebuilt_buckets = False
         model.reducer._reset_state()
+
+
+def _learns_its_graph(model: Any) -> bool:
+    return bool(model.static_graph and not model._static_graph_delay_allreduce_enqueued)
+
+
+def _rebuild_reducer(model: Any) -> None:
+    """One that was stopped while it learnt a static graph would never reduce again."""
+    hooks, model._comm_hooks = model._comm_hooks, []
+    model._remove_autograd_hooks()
+    parameters, sparse = model._build_params_for_reducer()
+    names = model._build_debug_param_to_name_mapping(parameters)
+    model._ddp_init_helper(parameters, sparse, names, static_graph=True)
+    model.reducer._set_static_graph()
+    model.logger._set_static_graph()
+    model._static_graph_delay_allreduce_enqueued = model._has_rebuilt_buckets = False
+    for hook, state in hooks:
+        model.register_comm_hook(state, hook)
 
 
 def _forget_step(root: Any) -> None:
