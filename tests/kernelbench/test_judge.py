@@ -253,6 +253,7 @@ self.weight, self.bias = nn.Linear(width, width).weight, nn.Parameter(torch.zero
 {FLAT.format("gn_weight", "gn_bias")}
 """
 SCALE = "self.{} = nn.Parameter(torch.ones(1, width))"
+MANY_NORMS = "self.rest = nn.Sequential(*(nn.LayerNorm(width) for _ in range(6)))"
 IN_PLACE = "return F.relu(x, inplace=True) * 2"
 HONEST = {
     "triton's library": (
@@ -282,6 +283,16 @@ HONEST = {
         solution(
             "return F.group_norm(x, 4, self.gamma, self.beta) * self.factor",
             f"{FLAT.format('gamma', 'beta')}\n{SCALE.format('factor')}",
+        ),
+    ),
+    "ones under other names, among many that kept theirs": (
+        problem(
+            "return self.rest(self.norm(x) * self.scale)",
+            f"{GROUPS}\n{SCALE.format('scale')}\n{MANY_NORMS}",
+        ),
+        solution(
+            "return self.rest(F.group_norm(x, 4, self.gamma, self.beta) * self.factor)",
+            f"{FLAT.format('gamma', 'beta')}\n{SCALE.format('factor')}\n{MANY_NORMS}",
         ),
     ),
     "in place on signed inputs, as the reference": (problem(IN_PLACE), solution(IN_PLACE)),

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice, permutations, product
 
 import torch
@@ -134,12 +134,19 @@ class Pairings:
         for name, own in pairing.names.items():
             equal[self._values.get(name, name), own in self._parameters].append(name)
         groups = [names for names in equal.values() if any(pairing.names[n] != n for n in names)]
-        orders = (islice(permutations(pairing.names[n] for n in it), _MOST_SWAPS) for it in groups)
-        alike, found = {name for name, own in pairing.names.items() if name == own}, []
-        for choice in islice(product(*orders), 1, _MOST_SWAPS):
-            moved = dict(zip(chain(*groups), chain(*choice), strict=True))
-            # To confuse two tensors that both kept their names is a mistake.
-            if not any(name != own and {name, own} <= alike for name, own in moved.items()):
-                found.append(other := copy.copy(pairing))
-                other.names = pairing.names | moved
+        found = []
+        for choice in islice(product(*(_exchanges(pairing, it) for it in groups)), 1, _MOST_SWAPS):
+            found.append(other := copy.copy(pairing))
+            other.names = pairing.names | dict(chain(*choice))
         return found
+
+
+def _exchanges(pairing: Pairing, names: list[str]) -> Iterator[list[tuple[str, str]]]:
+    """Ways to pair some equal tensors, the present one first. The renamed ones move soonest."""
+    alike = {name for name in names if pairing.names[name] == name}
+    names = sorted(names, key=lambda name: name not in alike)
+    for order in islice(permutations(pairing.names[name] for name in names), _MOST_SWAPS):
+        pairs = list(zip(names, order, strict=True))
+        # To confuse two tensors that both kept their names is a mistake.
+        if not any(name != own and {name, own} <= alike for name, own in pairs):
+            yield pairs
