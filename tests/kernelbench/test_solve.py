@@ -113,6 +113,17 @@ def test_kernels_are_not_given_up_for_pytorch_when_they_fail_to_compile(
     assert "triton" in (tmp_path / "run/level_1_problem_1_sample_0_kernel.py").read_text()
 
 
+def test_kernels_are_not_given_up_for_pytorch_when_the_model_no_longer_traces(solve, tmp_path):
+    flag = tmp_path / "upgraded"
+    body = "if BREAKS:\n    torch._dynamo.graph_break()\nreturn torch.tanh(x).softmax(1)"
+    code = f"import os\nBREAKS = os.path.exists({str(flag)!r})\n{problem(body).code}"
+    assert solve([code], "--device", "cpu").exit_code == 0
+    flag.touch()
+    failed = solve([], "--device", "cpu", "--again")
+    assert failed.exit_code == 1 and "keeps its old solution" in failed.stderr
+    assert "triton" in (tmp_path / "run/level_1_problem_1_sample_0_kernel.py").read_text()
+
+
 def test_a_broken_problem_stops_no_other_and_no_edit_is_lost(solve, tmp_path):
     broken, crashing = "class Model(:", "import os\nos._exit(7)"
     rows = solved(solve([broken, crashing, SMOOTH.code], "--device", "cpu", "--json"), 1)

@@ -17,7 +17,7 @@ from warpsmith.base.errors import InputError
 from warpsmith.compiler.version import compiler_version
 from warpsmith.kernelbench import evaluate, judge, runs
 from warpsmith.kernelbench.problems import Problem
-from warpsmith.kernelbench.solver import PYTORCH, Candidate, How
+from warpsmith.kernelbench.solver import PYTORCH, UNTRACED, Candidate, How
 from warpsmith.kernelbench.verdict import Rules, Verdict
 from warpsmith.report.record import from_data, to_data
 
@@ -208,6 +208,7 @@ class Solver:
 def _unless_a_loss(solved: Solved, old: Solved | None) -> Solved:
     """Where there were kernels and now only PyTorch is left, that is a failure to compile."""
     failures = [plan.failure for plan in solved.plans if plan.name != PYTORCH]
+    failures += (plan.left[UNTRACED] for plan in solved.plans if UNTRACED in plan.left)
     had = old and old.chosen and old.chosen.kernels and old.device == solved.device
     if had and failures and all(failures):
         return dataclasses.replace(solved, plans=[], failure=failures[0])

@@ -35,6 +35,7 @@ from warpsmith.report.record import from_data, to_data
 
 TASKS = ("solve", "race")
 PYTORCH = "pytorch"
+UNTRACED = "the whole model"  # what is left to PyTorch where tracing fails
 _RIVALS = ("convolutions", "products")  # the vendor's kernels for these may well be faster
 _REPLAYED_BYTES = 2**28  # with larger inputs, copying them costs more than launches do
 _LAPS = 7
@@ -104,7 +105,7 @@ def candidates(
     try:
         captured = capture(original.model, original.inputs)
     except Unsupported as why:
-        plain.left = {"the whole model": str(why)}
+        plain.left = {UNTRACED: str(why)}
         return [plain]
     target = devices.describe(device) if device.type == "cuda" else devices.named(how.target)
     options = Options(emitter=how.emitter, tune_seconds=how.tune_seconds)
