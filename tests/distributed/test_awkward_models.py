@@ -132,8 +132,8 @@ def fails_in_a_static_graph(rank, device):
         assert_close(gradients(*case), expected, msg=lambda text, at=case: f"{at}: {text}")
 
 
-def test_a_static_graph_reduces_after_a_failure_in_any_of_its_first_steps():
-    assert on_ranks(2, fails_in_a_static_graph, "cpu") == [None, None]
+def test_a_static_graph_reduces_after_a_failure_in_any_of_its_first_steps(device):
+    assert on_ranks(2, fails_in_a_static_graph, device, device=device, seconds=200) == [None, None]
 
 
 def fails_while_accumulating(rank, sharded):
@@ -382,7 +382,6 @@ def test_a_communicator_follows_the_groups_timeout(device):
 
 def on_a_gpu(rank):
     follow(rank, "cuda", ("reentrant", "forward", "backward"))
-    fails_in_a_static_graph(rank, "cuda")
     in_company(rank, "cuda", True)
     return one_fails(rank, "cuda", False, 20)
 
