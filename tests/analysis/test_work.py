@@ -1,6 +1,8 @@
 """Counted work, against sizes worked out by hand, real results and PyTorch's own counter."""
 
 import functools
+import math
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from warpsmith.analysis import operands, work
+from warpsmith.analysis import operands, operations, work
 from warpsmith.analysis.advice import pytorch
 from warpsmith.analysis.diagnose import diagnose_files
 from warpsmith.measure.wide_forms import WIDE_FORMS
@@ -156,7 +158,9 @@ def traced_flops(folder, word, function, *args):
     with torch.profiler.profile(activities=[CPU], record_shapes=True) as profiler:
         function(*args)
     profiler.export_chrome_trace(str(folder / "trace.json"))
-    rows = [it for it in diagnose_files([folder]).operations if word in it.name]
+    # A wrapper in which the host happened to stall would pass for an operation of its own.
+    with mock.patch.object(operations, "_OWN_WORK_US", math.inf):
+        rows = [it for it in diagnose_files([folder]).operations if word in it.name]
     return [sum(it.flops for it in rows if ("backward" in it.name) == back) for back in (0, 1)]
 
 
