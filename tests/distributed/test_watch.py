@@ -21,7 +21,7 @@ class Queue:
     def __init__(self, device, groups):
         self.stuck, self.aborted = False, threading.Event()
         self.attach = self.mark = lambda *_: None
-        self.abort = self.aborted.set
+        self.abort = lambda: self.aborted.set()
 
     def busy(self):
         return self.stuck and not self.aborted.is_set()
@@ -71,13 +71,30 @@ def test_new_calls_that_differ_are_refused_before_they_are_queued(watches):
     )
 
 
-def test_a_lost_rank_is_named_and_aborted_where_python_starts_no_more_threads(watches, monkeypatch):
-    """As some versions of 3.12 do, once the main thread has ended."""
+@pytest.fixture
+def no_more_threads(watches, monkeypatch):
+    """As in some versions of Python 3.12, once the main thread has ended."""
 
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
+
+
+def test_an_abort_that_does_not_return_holds_up_no_error(watches, no_more_threads):
+    """NCCL's does not, while a graph with its calls lives."""
+    watch, released, returned = watches[0], threading.Event(), []
+    watch._queued.aborted.set = lambda: returned.append(released.wait(10))
+    limit(watches, 0.3)
+    assert outcome(call, watch, 8)[::2] == ("RankError", (1, 2))
+    watch.close()
+    assert not returned
+    released.set()
+
+
+def test_a_lost_rank_is_named_and_aborted_where_python_starts_no_more_threads(
+    watches, no_more_threads
+):
     limit(watches, 0.3)
     watch, aborted = watches[0], []
     assert outcome(call, watch, 8)[::2] == ("RankError", (1, 2))

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch.distributed as dist
 
 from warpsmith.base.errors import InputError, WarpsmithError
-from warpsmith.distributed.team import RankError, Team, start_or_run
+from warpsmith.distributed.team import RankError, Team
 
 _PAUSE, _FIRST_PAUSE = 0.1, 0.0005  # seconds between readings: unattended, and for one who waits
 _BLANK = {"first": 0, "texts": [], "calls": [], "compared": 0, "beat": 0, "busy": False}
@@ -39,7 +39,7 @@ class Ledger:
         self._first = self._compared = self._beat = 0
         self._refusal: InputError | None = None
         self._heard = [(0, 0.0)] * team.size  # each rank's latest beat, and when that was new
-        self._checking = self._open = self._closed = False
+        self._checking = self._open = self._closed = self._owes_abort = False
         self._pause = _PAUSE
         self._changed, self._hurry = threading.Condition(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="warpsmith-ledger", daemon=True)
@@ -138,6 +138,8 @@ class Ledger:
                 self.fail(self.team.lost_store("a collective", error))
         except Exception as error:  # a CUDA error, say: nobody may be left waiting for this thread
             self.fail(WarpsmithError(f"the collectives could not be watched: {error}"))
+        if self._owes_abort:
+            self._queue.abort()
 
     def _page(self, busy: bool) -> str:
         self._beat += 1
@@ -194,5 +196,8 @@ class Ledger:
             if not self.failure:
                 self.failure = error
                 self._hurry.set()  # to put it on the page
-                start_or_run(self._aborting)
+                try:
+                    self._aborting.start()
+                except RuntimeError:  # Python starts no more threads, and the caller must not wait
+                    self._owes_abort = True
             self._changed.notify_all()
