@@ -1,5 +1,6 @@
 """How ranks exchange small things, and what they say when one is missing or differs."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
+from no_threads import no_more_threads
 from ranks import DIED, on_ranks, outcome
 
 from warpsmith import InputError
@@ -83,7 +85,7 @@ def serve(link):
     time.sleep(600)
 
 
-def loses_the_store(rank, fate):
+def loses_the_store(rank, fate, ending):
     module.STORE_GRACE = 0.5
     ours, theirs = multiprocessing.Pipe()
     server = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,))
@@ -92,14 +94,16 @@ def loses_the_store(rank, fate):
         team = Team(dist.TCPStore("127.0.0.1", ours.recv()), 0, [5], 0.1)
         os.kill(server.pid, fate)
         os.waitpid(server.pid, os.WUNTRACED)
-        return outcome(team.share, "it")[2]
+        with no_more_threads() if ending else contextlib.nullcontext():
+            return outcome(team.share, "it")[2]
     finally:
         server.kill()
 
 
+@pytest.mark.parametrize("ending", [False, True])
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_store_that_freezes_or_dies_is_named(fate):
-    assert on_ranks(1, loses_the_store, fate) == [(0,)]
+def test_a_store_that_freezes_or_dies_is_named(fate, ending):
+    assert on_ranks(1, loses_the_store, fate, ending) == [(0,)]
 
 
 def interrupted(rank):

@@ -4,15 +4,14 @@ import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
+from no_threads import no_more_threads
 from ranks import DIED, on_ranks, outcome
 
 from warpsmith.distributed import watch as module
-from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.team import Team
 from warpsmith.distributed.watch import Watch
 
@@ -72,16 +71,12 @@ def test_new_calls_that_differ_are_refused_before_they_are_queued(watches):
 
 
 @pytest.fixture
-def no_more_threads(watches, monkeypatch):
-    """As in some versions of Python 3.12, once the main thread has ended."""
-
-    def refuse(thread):
-        raise RuntimeError("can't create new thread at interpreter shutdown")
-
-    monkeypatch.setattr(threading.Thread, "start", refuse)
+def ending(watches):
+    with no_more_threads():
+        yield
 
 
-def test_an_abort_that_does_not_return_holds_up_no_error(watches, no_more_threads):
+def test_an_abort_that_does_not_return_holds_up_no_error(watches, ending):
     """NCCL's does not, while a graph with its calls lives."""
     watch, released, returned = watches[0], threading.Event(), []
     watch._queued.aborted.set = lambda: returned.append(released.wait(10))
@@ -92,15 +87,31 @@ def test_an_abort_that_does_not_return_holds_up_no_error(watches, no_more_thread
     released.set()
 
 
-def test_a_lost_rank_is_named_and_aborted_where_python_starts_no_more_threads(
-    watches, no_more_threads
-):
+def test_a_lost_rank_is_named_and_aborted_where_python_starts_no_more_threads(watches, ending):
     limit(watches, 0.3)
-    watch, aborted = watches[0], []
+    watch = watches[0]
     assert outcome(call, watch, 8)[::2] == ("RankError", (1, 2))
     assert watch._queued.aborted.wait(20)
-    abort_all([SimpleNamespace(abort=lambda: aborted.append(True))] * 2)
-    assert len(aborted) == 2
+
+
+def test_the_abort_does_not_wait_behind_a_frozen_store(watches, ending, monkeypatch):
+    watch, thawed = watches[0], threading.Event()
+    monkeypatch.setattr(dist.PrefixStore, "multi_get", lambda *_: thawed.wait(60) and [])
+    limit(watches, 0.1)
+    try:
+        assert "store was lost" in outcome(call, watch, 8)[1]
+        assert watch._queued.aborted.wait(10)
+    finally:
+        thawed.set()
+
+
+def test_closing_in_good_order_aborts_nothing_and_ends_both_threads(watches):
+    for watch in watches:
+        watch.close()
+        for thread in watch._ledger._thread, watch._ledger._aborting:
+            thread.join(20)
+            assert not thread.is_alive()
+        assert not watch._queued.aborted.is_set()
 
 
 def test_a_difference_from_a_call_that_is_already_queued_aborts_all(watches):

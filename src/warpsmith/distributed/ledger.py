@@ -39,12 +39,14 @@ class Ledger:
         self._first = self._compared = self._beat = 0
         self._refusal: InputError | None = None
         self._heard = [(0, 0.0)] * team.size  # each rank's latest beat, and when that was new
-        self._checking = self._open = self._closed = self._owes_abort = False
+        self._checking = self._open = self._closed = False
         self._pause = _PAUSE
         self._changed, self._hurry = threading.Condition(), threading.Event()
+        self._ended = threading.Event()  # by a failure, or by closing
+        # Both now: by the time of a failure, Python may start no more threads.
         self._thread = threading.Thread(target=self._run, name="warpsmith-ledger", daemon=True)
-        # NCCL's kernels leave at once, but its abort may not return while a graph lives.
-        self._aborting = threading.Thread(target=queue.abort, name="warpsmith-abort", daemon=True)
+        self._aborting = threading.Thread(target=self._abort, name="warpsmith-abort", daemon=True)
+        self._aborting.start()
         self._thread.start()
 
     def enter(self, text: str, hold: bool) -> None:
@@ -84,8 +86,9 @@ class Ledger:
             self._changed.notify_all()
         self._hurry.set()
         for thread in self._thread, self._aborting:  # the group may be destroyed next
-            if thread.is_alive() and thread is not threading.current_thread():
+            if thread is not threading.current_thread():
                 thread.join(1.0)
+            self._ended.set()  # not before the last reading, which may still find a failure
 
     def _all_compared(self) -> bool:
         return self._compared == self._first + len(self._calls)
@@ -138,7 +141,11 @@ class Ledger:
                 self.fail(self.team.lost_store("a collective", error))
         except Exception as error:  # a CUDA error, say: nobody may be left waiting for this thread
             self.fail(WarpsmithError(f"the collectives could not be watched: {error}"))
-        if self._owes_abort:
+
+    def _abort(self) -> None:
+        """NCCL's kernels leave at once, but its abort may not return while a graph lives."""
+        self._ended.wait()
+        if self.failure:
             self._queue.abort()
 
     def _page(self, busy: bool) -> str:
@@ -196,8 +203,5 @@ class Ledger:
             if not self.failure:
                 self.failure = error
                 self._hurry.set()  # to put it on the page
-                try:
-                    self._aborting.start()
-                except RuntimeError:  # Python starts no more threads, and the caller must not wait
-                    self._owes_abort = True
+                self._ended.set()
             self._changed.notify_all()

@@ -12,26 +12,18 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from concurrent import futures
+from typing import Any
 
 import torch.distributed as dist
 
 from warpsmith.base.errors import InputError, WarpsmithError, first_line
+from warpsmith.distributed.threads import Answer, aside, keep_spares
 
 TIMEOUT = 60.0  # seconds, for every wait that is given none
 LONGEST = 1e8  # three years: the clocks of gloo, of threads and of kernels overflow not far beyond
 STORE_GRACE = 5.0  # seconds more, for the store itself to answer
 _ABSENT = b"absent"  # no JSON text
-Answer = TypeVar("Answer")
-
-
-def start_or_run(thread: threading.Thread) -> None:
-    """Some Pythons start no thread while the program ends. Its work is then done in this one."""
-    try:
-        thread.start()
-    except RuntimeError:
-        thread.run()
 
 
 class RankError(WarpsmithError):
@@ -74,6 +66,7 @@ class Team:
         self.failure: RankError | None = None  # after one, the ranks are out of step for good
         self.store_lost = False
         self._round, self._stores = 0, itertools.count()
+        keep_spares()
 
     @classmethod
     def of(cls, group: Any = None, timeout: float = TIMEOUT) -> "Team":
@@ -173,18 +166,13 @@ class Team:
     def ask(self, what: str, question: Callable[[threading.Event], Answer]) -> Answer:
         """In a thread, since a call to a store whose node has frozen ends neither by itself nor at
         Ctrl-C. The event is set when nobody waits for the answer any more."""
-        answer: Future[Answer] = Future()
         left = threading.Event()
-
-        def run() -> None:
-            try:
-                answer.set_result(question(left))
-            except Exception as error:
-                answer.set_exception(error)
-
-        thread = threading.Thread(target=run, name="warpsmith-store", daemon=True)
+        if not (answer := aside(lambda: question(left))):
+            raise WarpsmithError(
+                f"{what} needs a thread to keep its time limit, and Python starts no more: "
+                "make the call before the main thread ends"
+            )
         try:
-            start_or_run(thread)
             with contextlib.suppress(TimeoutError):
                 return answer.result(self.timeout)
             return answer.result(STORE_GRACE)
@@ -194,5 +182,4 @@ class Team:
             raise self.lost_store(what, error) from None
         finally:
             left.set()
-            if thread.is_alive():  # one that comes back while Python ends aborts the process
-                thread.join(0.1)
+            futures.wait([answer], 0.1)  # one that comes back while Python ends aborts the process

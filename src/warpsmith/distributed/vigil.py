@@ -16,7 +16,8 @@ import torch
 from warpsmith.base.errors import WarpsmithError
 from warpsmith.distributed.aborting import abort_all
 from warpsmith.distributed.ledger import Ledger
-from warpsmith.distributed.team import Answer, RankError, Team
+from warpsmith.distributed.team import RankError, Team
+from warpsmith.distributed.threads import Answer
 from warpsmith.measure.timing import wait
 
 GRACE = 5.0  # seconds for the others to fail in the same call, which leaves the groups usable
