@@ -40,6 +40,7 @@ def test_a_frozen_store_is_named_in_a_real_atexit_handler():
 
 def test_one_thread_serves_any_number_of_calls_in_a_row(monkeypatch):
     monkeypatch.setattr(threads, "_idle", [])
+    monkeypatch.setattr(threads, "SPARE", 0)
     first = aside(threading.get_ident).result(20)
     assert first != threading.get_ident()
     with no_more_threads():
@@ -50,6 +51,27 @@ def test_no_job_waits_for_another():
     meeting = threading.Barrier(3 * threads.SPARE, timeout=20)
     answers = [aside(meeting.wait) for _ in range(meeting.parties)]
     assert sorted(answer.result(30) for answer in answers) == list(range(meeting.parties))
+
+
+def counts(rank):
+    before = threading.active_count()
+    Team.of().share("it")
+    return threading.active_count() - before
+
+
+def test_they_are_not_among_the_threads_that_stop_resident_from_batching():
+    assert on_ranks(1, counts) == [0]
+
+
+def test_jobs_that_never_return_use_up_no_spares():
+    thawed = threading.Event()
+    try:
+        for _ in range(len(threads._idle) + threads.SPARE):
+            aside(thawed.wait)
+        with no_more_threads():
+            assert aside(lambda: 7).result(20) == 7
+    finally:
+        thawed.set()
 
 
 def test_an_error_reaches_the_caller():
@@ -84,22 +106,26 @@ def test_with_no_thread_at_all_a_call_is_refused_and_an_abort_still_happens(monk
     aborted = []
     with no_more_threads():
         (team,) = Team.local(1)
-        kind, words, _ = outcome(team.share, "barrier")
+        kind, words, ranks = outcome(team.share, "barrier")
         abort_all([SimpleNamespace(abort=lambda: aborted.append(True))] * 2)
-    assert kind == "WarpsmithError" and len(aborted) == 2
+    assert (kind, ranks) == ("RankError", (0,)) and len(aborted) == 2
     assert words == (
-        "barrier needs a thread to keep its time limit, and Python starts no more: "
+        "barrier needs a thread on rank 0 to keep its time limit, and Python starts no more: "
         "make the call before the main thread ends"
     )
-    assert team.share("barrier", 7) == [7]
 
 
-def test_aborts_that_wait_for_each_other_end_where_python_starts_no_more_threads():
+def test_aborts_that_wait_for_each_other_end_where_python_starts_no_more_threads(monkeypatch):
+    """Those of a model with two groups and a copy of each, while two questions are unanswered."""
+    monkeypatch.setattr(threads, "_idle", [])
     Team.local(1)
-    meeting, met = threading.Barrier(2, timeout=20), []
+    meeting, met = threading.Barrier(6, timeout=20), []
+    group = SimpleNamespace(abort=lambda: met.append(meeting.wait()))
+    copies = SimpleNamespace(abort=lambda: abort_all([group]))
     with no_more_threads():
-        abort_all([SimpleNamespace(abort=lambda: met.append(meeting.wait()))] * 2)
-    assert sorted(met) == [0, 1]
+        questions = [aside(meeting.wait), aside(meeting.wait)]
+        abort_all([group, group, copies, copies])
+    assert sorted(met + [each.result(20) for each in questions]) == list(range(6))
 
 
 @pytest.mark.parametrize("idle", [0, threads.SPARE])

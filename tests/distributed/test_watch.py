@@ -1,5 +1,6 @@
 """The guard on the backend's calls. NCCL's side runs here with a stand-in for the GPU's queue."""
 
+import json
 import os
 import threading
 import time
@@ -103,6 +104,28 @@ def test_the_abort_does_not_wait_behind_a_frozen_store(watches, ending, monkeypa
         assert watch._queued.aborted.wait(10)
     finally:
         thawed.set()
+
+
+def test_a_failure_that_is_read_after_closing_is_still_aborted(watches, monkeypatch):
+    watch, reading, thawed = watches[0], threading.Event(), threading.Event()
+
+    def slow(*_):
+        if threading.current_thread() is watch._ledger._thread:
+            reading.set()
+        thawed.wait(60)
+        return [json.dumps({"failure": ["rank 1 has died", [1]]})]
+
+    monkeypatch.setattr(dist.PrefixStore, "multi_get", slow)
+    call(watch, 7)
+    assert reading.wait(20)
+    watch.close()
+    thawed.set()
+    assert watch._queued.aborted.wait(20)
+
+
+def test_a_new_watch_says_why_it_cannot_start(ending):
+    kind, words, _ = outcome(Watch, Team.local(1)[0])
+    assert kind == "RankError" and words.startswith("watching the collectives needs a thread")
 
 
 def test_closing_in_good_order_aborts_nothing_and_ends_both_threads(watches):

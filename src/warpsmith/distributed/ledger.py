@@ -42,12 +42,12 @@ class Ledger:
         self._checking = self._open = self._closed = False
         self._pause = _PAUSE
         self._changed, self._hurry = threading.Condition(), threading.Event()
-        self._ended = threading.Event()  # by a failure, or by closing
+        self._ended = threading.Event()  # by a failure, or with the last reading
         # Both now: by the time of a failure, Python may start no more threads.
         self._thread = threading.Thread(target=self._run, name="warpsmith-ledger", daemon=True)
         self._aborting = threading.Thread(target=self._abort, name="warpsmith-abort", daemon=True)
-        self._aborting.start()
-        self._thread.start()
+        for thread in self._thread, self._aborting:
+            team.start("watching the collectives", thread)
 
     def enter(self, text: str, hold: bool) -> None:
         """With `hold`, returns only once all ranks have entered the same."""
@@ -88,7 +88,6 @@ class Ledger:
         for thread in self._thread, self._aborting:  # the group may be destroyed next
             if thread is not threading.current_thread():
                 thread.join(1.0)
-            self._ended.set()  # not before the last reading, which may still find a failure
 
     def _all_compared(self) -> bool:
         return self._compared == self._first + len(self._calls)
@@ -141,6 +140,7 @@ class Ledger:
                 self.fail(self.team.lost_store("a collective", error))
         except Exception as error:  # a CUDA error, say: nobody may be left waiting for this thread
             self.fail(WarpsmithError(f"the collectives could not be watched: {error}"))
+        self._ended.set()
 
     def _abort(self) -> None:
         """NCCL's kernels leave at once, but its abort may not return while a graph lives."""

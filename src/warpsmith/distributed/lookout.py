@@ -55,10 +55,10 @@ class Lookout:
         part: Any = dist.PrefixStore(str(crew[0]), store)
         store = team.ask("overlap", lambda _: part.clone())  # no other wait holds this one up
         ranks, self._timeout = [team.ranks[at] for at in crew], team.timeout
-        self._team = Team(store, crew.index(team.rank), ranks, team.timeout)
         if self not in _serving:
             self.queued = watch.queued_on(self.device, self._groups)
-            self._thread.start()
+            team.start("overlap", self._thread)
+        self._team = Team(store, crew.index(team.rank), ranks, team.timeout)
         _serving[self] = team.group
 
     @contextlib.contextmanager

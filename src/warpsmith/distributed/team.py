@@ -146,6 +146,22 @@ class Team:
         self.failure = RankError(f"{words} ({cause:.200})", [0])
         return self.failure
 
+    def start(self, what: str, thread: threading.Thread) -> None:
+        try:
+            thread.start()
+        except RuntimeError:
+            raise self._no_thread(what) from None
+
+    def _no_thread(self, what: str) -> RankError:
+        """This rank stays away from the call, and so is out of step like any that does."""
+        own = self.ranks[self.rank]
+        self.failure = RankError(
+            f"{what} needs a thread on rank {own} to keep its time limit, and Python starts no "
+            "more: make the call before the main thread ends",
+            [own],
+        )
+        return self.failure
+
     def _exchange(self, text: str, left: threading.Event) -> list[bytes]:
         """A key is written once: by its rank, or by one that has given up waiting for it. So a rank
         that comes too late learns so, and all reach the same verdict."""
@@ -168,10 +184,7 @@ class Team:
         Ctrl-C. The event is set when nobody waits for the answer any more."""
         left = threading.Event()
         if not (answer := aside(lambda: question(left))):
-            raise WarpsmithError(
-                f"{what} needs a thread to keep its time limit, and Python starts no more: "
-                "make the call before the main thread ends"
-            )
+            raise self._no_thread(what)
         try:
             with contextlib.suppress(TimeoutError):
                 return answer.result(self.timeout)

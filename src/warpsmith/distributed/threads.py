@@ -4,15 +4,15 @@ Some are started beforehand and all are kept, since Python may start none while 
 3.12 refuses in an `atexit` handler, which is where a program may well close its communicator.
 """
 
+import _thread
 import contextlib
 import os
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-SPARE = 4  # for the program's question to the store, a lookout's, and two aborts
+SPARE = 8  # two questions to the store, and the six aborts of a model with two groups
 Answer = TypeVar("Answer")
 Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 _idle: list[Inbox] = []
@@ -36,12 +36,14 @@ def aside(job: Callable[[], Answer]) -> Future[Answer] | None:
             return None
     answer: Future[Answer] = Future()
     inbox.put((job, answer))
+    keep_spares()  # this one may never be back
     return answer
 
 
 def _start() -> Inbox:
+    """Unknown to `threading`: `resident` stops batching if that counts a second thread."""
     inbox: Inbox = SimpleQueue()
-    threading.Thread(target=_serve, args=(inbox,), name="warpsmith-aside", daemon=True).start()
+    _thread.start_new_thread(_serve, (inbox,))
     return inbox
 
 
