@@ -5,6 +5,7 @@ import datetime
 import gc
 import os
 import pickle
+import threading
 import time
 import weakref
 from unittest import mock
@@ -205,6 +206,29 @@ def store_is_lost(rank):
 def test_a_lost_store_counts_only_once_a_collective_fails():
     words = "a collective failed, and then the ranks' store was lost"
     assert on_ranks(2, store_is_lost) == [(True, words), DIED]
+
+
+def store_freezes(rank):
+    """Each step keeps rank 0 waiting for longer than a question to the store is given."""
+    job, thawed = Job("ddp", timeout=0.05), threading.Event()
+    job.steps(2)
+    store = job.lookout._team.store = mock.Mock()
+    store.check.side_effect = lambda _: not thawed.wait(60)
+
+    def questions():
+        for _ in range(4):
+            time.sleep(0.4 * rank)
+            job.steps()
+        return store.check.call_count
+
+    with mock.patch("warpsmith.distributed.team.STORE_GRACE", 0.01):
+        frozen = questions()
+        thawed.set()
+        return frozen, questions() > frozen
+
+
+def test_a_frozen_store_holds_one_thread_and_is_asked_again_when_it_wakes():
+    assert on_ranks(2, store_freezes)[0] == (1, True)
 
 
 def hangs(rank, kind, where):

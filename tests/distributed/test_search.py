@@ -5,6 +5,7 @@ import datetime
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -169,6 +170,14 @@ def test_a_failure_on_all_ranks_leaves_their_groups():
 
     wanted = [(("InputError", f"no room on {rank}", None), False) for rank in range(3)]
     assert failing(fault, timeout=60) == wanted
+
+
+def test_a_failure_with_no_thread_to_limit_the_last_wait_aborts_the_groups(monkeypatch):
+    def fault(rank, wait):
+        raise InputError("no room")
+
+    monkeypatch.setattr(threading.Timer, "start", mock.Mock(side_effect=RuntimeError))
+    assert failing(fault, timeout=60) == [(("InputError", "no room", None), True)] * 3
 
 
 @pytest.mark.parametrize("own", [False, True])

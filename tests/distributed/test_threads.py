@@ -56,6 +56,7 @@ def test_no_job_waits_for_another():
 def counts(rank):
     before = threading.active_count()
     Team.of().share("it")
+    abort_all([SimpleNamespace(abort=lambda: 1 / 0)])  # which is logged, with its thread's name
     return threading.active_count() - before
 
 

@@ -158,7 +158,7 @@ class Lookout:
     def _is_alarmed(self, team: Team, waited: float) -> bool:
         """Training needs no store, so its loss counts only if the wait that found it is in vain."""
         with self._asking, contextlib.suppress(RankError):
-            if team.failure and self._asked > time.monotonic() - waited:
+            if team.failure and (team.unanswered or self._asked > time.monotonic() - waited):
                 return False
             team.failure, team.timeout, self._asked = None, self._limits()[1], time.monotonic()
             return bool(team.ask(self.what, lambda _: team.store.check(["alarm"])))

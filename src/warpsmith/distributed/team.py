@@ -65,6 +65,7 @@ class Team:
         self.ranks = tuple(ranks)  # the global number of each, which messages use
         self.failure: RankError | None = None  # after one, the ranks are out of step for good
         self.store_lost = False
+        self._overdue: futures.Future[Any] | None = None  # the latest answer that was given up
         self._round, self._stores = 0, itertools.count()
         keep_spares()
 
@@ -179,6 +180,11 @@ class Team:
             store.delete_key(f"{self._round - 1}/{self.rank}")
         return texts
 
+    @property
+    def unanswered(self) -> bool:
+        """Whether a question that was given up still holds its thread."""
+        return bool(self._overdue and not self._overdue.done())
+
     def ask(self, what: str, question: Callable[[threading.Event], Answer]) -> Answer:
         """In a thread, since a call to a store whose node has frozen ends neither by itself nor at
         Ctrl-C. The event is set when nobody waits for the answer any more."""
@@ -190,6 +196,7 @@ class Team:
                 return answer.result(self.timeout)
             return answer.result(STORE_GRACE)
         except TimeoutError:
+            self._overdue = answer
             raise self.lost_store(what) from None
         except dist.DistError as error:
             raise self.lost_store(what, error) from None

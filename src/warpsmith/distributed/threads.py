@@ -7,6 +7,7 @@ Some are started beforehand and all are kept, since Python may start none while 
 import _thread
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
@@ -61,5 +62,6 @@ def _do_one(inbox: Inbox) -> None:
     except BaseException as error:
         outcome, tell = error, answer.set_exception
     del job  # a destructor that comes back while Python ends aborts the process
+    vars(threading)["_active"].pop(_thread.get_ident(), None)  # a job that logs is entered there
     _idle.append(inbox)  # before the caller goes on, whose next job may need this thread
     tell(outcome)

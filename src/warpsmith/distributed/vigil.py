@@ -78,7 +78,11 @@ class Vigil:
             return False
         # If some got further than others, their collectives would never end.
         timer = threading.Timer(self.team.timeout, self.abort)
-        timer.start()
+        try:
+            timer.start()
+        except RuntimeError:  # the program is ending, and nothing would limit the wait
+            self.abort()
+            return True
         try:
             with contextlib.suppress(RuntimeError):
                 wait(self.device)
