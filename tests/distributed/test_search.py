@@ -172,12 +172,19 @@ def test_a_failure_on_all_ranks_leaves_their_groups():
     assert failing(fault, timeout=60) == wanted
 
 
-def test_a_failure_with_no_thread_to_limit_the_last_wait_aborts_the_groups(monkeypatch):
+@pytest.mark.parametrize("kind", ["cuda", "cpu"])
+def test_with_no_thread_to_limit_the_last_wait_only_a_gpus_groups_are_aborted(monkeypatch, kind):
     def fault(rank, wait):
         raise InputError("no room")
 
+    class OnThatKind(vigil.Vigil):
+        def __exit__(self, *how):
+            self.device = torch.device(kind)  # the trials had to be timed on the CPU
+            super().__exit__(*how)
+
+    monkeypatch.setattr(module, "Vigil", OnThatKind)
     monkeypatch.setattr(threading.Timer, "start", mock.Mock(side_effect=RuntimeError))
-    assert failing(fault, timeout=60) == [(("InputError", "no room", None), True)] * 3
+    assert failing(fault, timeout=60) == [(("InputError", "no room", None), kind == "cuda")] * 3
 
 
 @pytest.mark.parametrize("own", [False, True])

@@ -81,7 +81,8 @@ class Vigil:
         try:
             timer.start()
         except RuntimeError:  # the program is ending, and nothing would limit the wait
-            self.abort()
+            if self.device.type != "cpu":  # there the ranks go on together, having nothing to await
+                self.abort()
             return True
         try:
             with contextlib.suppress(RuntimeError):
