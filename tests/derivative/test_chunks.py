@@ -121,7 +121,7 @@ def test_a_loss_trains_without_its_logits(name, device, monkeypatch):
     def allocate(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
-    monkeypatch.setattr(bound, "_allocator", lambda _: allocate)  # no mode sees a GPU's own
+    monkeypatch.setattr(bound, "allocator", lambda _: allocate)  # no mode sees a GPU's own
     given = inputs(device, torch.bfloat16)
     fast, _ = compiled(LOSSES[name], "torch" if device == "cpu" else None)
     verdict = warpsmith.verify(LOSSES[name], fast, given, training=True, draws=0)

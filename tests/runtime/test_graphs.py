@@ -95,10 +95,9 @@ def test_a_graph_that_could_not_be_replaced_goes_on_copying(graphed, monkeypatch
     assert owner.replays == [replay] and owner.plain == 2
 
 
-def test_large_results_are_the_callers_too(graphed, monkeypatch):
-    monkeypatch.setattr("warpsmith.runtime.results._LARGE", 100)
+def test_more_tensors_than_one_launch_copies_are_the_callers_too(graphed):
     fast, _ = graphed(lambda *xs: [x * 2 for x in xs])
-    calls = [[torch.randn(n) for n in (3, 100, 4, 5, 200, 6, 7)] for _ in range(4)]
+    calls = [[torch.randn(n) for n in (3, 9000, 0, 5, 4096, 6, 7) * 6] for _ in range(4)]
     assert_close([list(fast(*xs)) for xs in calls], [[x * 2 for x in xs] for xs in calls])
 
 

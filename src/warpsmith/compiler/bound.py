@@ -23,7 +23,7 @@ class Bound:
         sizes: Sizes,
         device: torch.device,
     ) -> None:
-        self.allocate = _allocator(device)
+        self.allocate = allocator(device)
         written = [tensor for step in steps for tensor in step.kernel.written()]
         slots = {tensor: n for n, tensor in enumerate(dict.fromkeys([*inputs, *written, *outputs]))}
         self.spare: Buffers = [None] * (len(slots) - len(inputs))
@@ -99,7 +99,7 @@ def _without_repeats(
     return list(firsts.values())
 
 
-def _allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     """On a GPU it is Inductor's, which skips the dispatcher and uses the current device."""
     if device.type == "cuda":
         return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined,no-any-return]

@@ -14,13 +14,10 @@ from warpsmith.base.errors import InputError, Unsupported
 from warpsmith.base.modes import vendor_modes
 from warpsmith.measure import trees
 from warpsmith.runtime import capture, lanes, streams
+from warpsmith.runtime.copies import Inward, is_dense
 from warpsmith.runtime.rehearsal import Passes, Rehearsal, rehearse
-from warpsmith.runtime.results import Results, is_dense
+from warpsmith.runtime.results import Results
 from warpsmith.runtime.tracing import Tracer
-
-# Elements. One kernel copies many such tensors, but it gives each so few threads that a larger one
-# takes longer than a launch of its own.
-_SMALL = 4096
 
 
 class Replay:
@@ -45,7 +42,7 @@ class Replay:
         with torch.inference_mode(False):
             rooms = {n: _room(x) for n, x in here.items() if n not in resting}
         while True:
-            self._rooms = [(n, _thinned(room), 0 in room.stride()) for n, room in rooms.items()]
+            self._copy_in = Inward(rooms, device)
             with torch.no_grad():
                 self._copy_in(args)
             static = [rooms.get(n, x) for n, x in enumerate(args)]
@@ -126,7 +123,7 @@ class Replay:
     def fits(self, args: Sequence[Any]) -> bool:
         if not _lie_at([*args], self._places, self.resting):
             return False
-        copied = (trees.storage_key(args[n]) for n, *_ in self._rooms)
+        copied = (trees.storage_key(args[n]) for n in self.copied)
         return not self._written or self._written.isdisjoint(copied)
 
     def moved(self, args: Sequence[Any]) -> list[int]:
@@ -140,17 +137,6 @@ class Replay:
             with torch.no_grad() if self.wanted else _AS_IT_IS:
                 results = self._forward(args)
         return self._results.with_repeats(results)
-
-    def _copy_in(self, args: Sequence[Any]) -> None:
-        small: list[tuple[torch.Tensor, torch.Tensor]] = []
-        for n, room, expanded in self._rooms:
-            given = _thinned(args[n]) if expanded else args[n]
-            if len(self._rooms) > 2 and room.numel() <= _SMALL:
-                small.append((room, given))
-            else:
-                room.copy_(given)
-        if small:
-            torch._foreach_copy_([room for room, _ in small], [given for _, given in small])
 
     def _forward(self, args: Sequence[Any]) -> list[Any]:
         self._copy_in(args)
@@ -250,11 +236,6 @@ _lie_at = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", _lie_at_slowl
 
 def _room(like: torch.Tensor) -> torch.Tensor:
     return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)
-
-
-def _thinned(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the repeats of an `expand`, which cannot be written to."""
-    return tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
 
 
 def _place(tensor: torch.Tensor) -> tuple[int, int]:

@@ -83,7 +83,8 @@ class Graphs:
 
 class Graphed:
     """`weights` are the arguments that are expected to stay where they are. The caller sees to it
-    that their shapes and all dtypes never change, as Dynamo's guards do."""
+    that their shapes and strides never change, nor any tensor's dtype or kind, as Dynamo's guards
+    do."""
 
     def __init__(
         self,

@@ -8,14 +8,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
-
-_FEW = 4  # results, which are copied faster one by one
-_LARGE = 2**24  # elements: a copy of its own saves more than its launch takes
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it fills its span, each element once. A copy then keeps its strides."""
-    return not tensor.numel() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+from warpsmith.runtime.copies import Outward, is_dense
 
 
 class Results:
@@ -27,10 +20,9 @@ class Results:
         self._arguments: list[tuple[int, int]] = []  # a result, and the argument that it is
         self._borrowed: list[tuple[int, int, torch.Tensor, int]] = []  # views of arguments
         self._shared: list[tuple[torch.UntypedStorage, list[tuple[int, torch.Tensor]]]] = []
-        self._alone: dict[Any, tuple[list[int], list[torch.Tensor]]] = {}  # copied together
         self.aliased: set[int] = set()  # the results that are not memory of their own
         self._detaches = torch.is_grad_enabled()  # a view with a gradient is never captured
-        groups = collections.defaultdict(list)
+        groups, alone = collections.defaultdict(list), {}
         for at, tensor in self._fresh(values, args, device):
             groups[trees.storage_key(tensor) if tensor.numel() else at].append((at, tensor.data))
         for (at, tensor), *others in groups.values():
@@ -38,10 +30,8 @@ class Results:
                 self._shared.append((tensor.untyped_storage(), [(at, tensor), *others]))
                 self.aliased.update([at, *dict(others)] if others else ())
             else:
-                kind = at if tensor.numel() >= _LARGE else tensor.dtype
-                places, tensors = self._alone.setdefault(kind, ([], []))
-                places.append(at)
-                tensors.append(tensor)
+                alone[at] = tensor
+        self._alone, self._clones = list(alone), Outward(list(alone.values()), device)
 
     def _fresh(
         self, values: Sequence[Any], args: Sequence[Any], device: torch.device
@@ -76,13 +66,8 @@ class Results:
     def copies(self, args: Sequence[Any] = ()) -> list[Any]:
         """With None for each repeat: autograd would credit its gradient to only one place."""
         found = self._constants.copy()
-        for places, tensors in self._alone.values():
-            if len(tensors) > _FEW and tensors[0].is_floating_point() and tensors[0].itemsize > 1:
-                made: Any = torch._foreach_mul(tensors, 1)  # allocates and copies all in one call
-            else:
-                made = map(torch.Tensor.clone, tensors)
-            for at, tensor in zip(places, made, strict=True):
-                found[at] = tensor
+        for at, tensor in zip(self._alone, self._clones(), strict=True):
+            found[at] = tensor
         for storage, members in self._shared:
             copy = storage.clone()
             for at, tensor in members:
