@@ -39,6 +39,7 @@ class Pipeline:
     settled: bool = False  # the maximum of the first tiles is the reference for all the others
     blind: bool = False  # or, with `settled`, a constant is
     summed: bool = False  # with `settled`, the tensor cores add up the weights too
+    mixed: bool = False  # with `settled`, they add a bias to the scores too
 
 
 @dataclass(frozen=True)
@@ -302,7 +303,10 @@ def _reread_options(kernel: Kernel, tiling: GpuTiling, device: Device) -> Iterat
         run = 16 // itemsize if in_runs else 0  # what a thread loads at once
         shape = Shape(run=run, reread=True, pin=pin, stages=stages)
         fold = min(fold * 2 // max(itemsize, 2), length)
-        yield Schedule(1, fold=fold, warps=warps, shape=shape, registers=min(2048 // warps, 128))
+        option = Schedule(1, fold=fold, warps=warps, shape=shape, registers=min(2048 // warps, 128))
+        yield option
+        if itemsize == 2 and pin and warps < 32:  # twice the work for each byte wants more warps
+            yield dataclasses.replace(option, registers=64)
 
 
 def _vector_options(kernel: Kernel, sizes: Sizes) -> Iterator[Schedule]:

@@ -54,7 +54,7 @@ class Consumer(Partition):
                 self.line("give_turn(0)")
         with self._each_item():
             self.open_item()
-            self._units(design.units, None)
+            self._item(design.units)
         if design.alternates:
             with self.under("if GROUP == 0:"):
                 self.line("take_turn(0)")
@@ -62,6 +62,16 @@ class Consumer(Partition):
             self.line("tma.store_wait(0)")
         self.line("finish(control)")
         return self.text()
+
+    def _item(self, units: Sequence[Unit]) -> None:
+        if self.design.ending is None:
+            return self._units(units, None)
+        start, short = self.design.ending
+        self._units(units, None, slice(start))
+        with self.under("if redo == 0:"):
+            self._units([*units[:start], *short], None, slice(start, None))
+        with self.under("else:"):
+            self._units(units, None, slice(start, None))
 
     def _compute_once(self) -> None:
         """Scalars that are the same for all items."""
@@ -123,6 +133,10 @@ class Consumer(Partition):
     # Values
 
     def _compute(self, expr: Expr) -> Value:
+        if expr.op == "mixed":
+            total, dims = self.value(expr.args[0]).text, self.kernel.dims(expr.axes)
+            bias = self._in_type(expr.args[1], dims, torch.bfloat16)
+            return self.fresh(f"mixed_in({total}, {bias}, {expr.value!r})", dims)
         if expr.op != "held":
             return super()._compute(expr)
         if name := self.memory.parked.get(expr):
@@ -132,7 +146,9 @@ class Consumer(Partition):
 
     def _narrow(self, held: Expr) -> str:
         """A left operand in the product's type."""
-        tile, dims, dtype = held.args[0], held.args[1:], held.value[0]
+        return self._in_type(held.args[0], held.args[1:], held.value[0])
+
+    def _in_type(self, tile: Expr, dims: tuple[Expr, ...], dtype: torch.dtype) -> str:
         value = self.value(tile)
         as_loaded = tile.op == "load" and tile.value.dtype == dtype and value.dims == dims
         if as_loaded and not find([tile], "checked"):
@@ -283,8 +299,8 @@ class Consumer(Partition):
 
     # Statements
 
-    def _units(self, units: Sequence[Unit], level: Expr | None) -> None:
-        for n, unit in enumerate(units):
+    def _units(self, units: Sequence[Unit], level: Expr | None, only: slice = slice(None)) -> None:
+        for n, unit in list(enumerate(units))[only]:
             own, earlier, later = (
                 self._operand_rings(part, level) for part in ([unit], units[:n], units[n + 1 :])
             )

@@ -66,7 +66,8 @@ class Design:
         self.rows = kernel.dims(frozenset(kernel.grid))[0]
         self.blocks = gpu_blocks(kernel, schedule, sizes) | {self.rows: GROUP_ROWS}
         self.operands = Operands(kernel, self.blocks, sizes, self.pipeline, scratch)
-        self.units = Sweeps(self.operands).units(kernel.body, {})
+        converter = Sweeps(self.operands)
+        self.units, self.ending = converter.units(kernel.body, {}), converter.ending
         self.memory = Memory(self.units, self.operands, self.pipeline)
         room = (device.shared_bytes + RESERVED_BYTES) // self.pipeline.residents - RESERVED_BYTES
         self.memory.allot(schedule.stages, room)
@@ -82,6 +83,8 @@ class Design:
             raise Unsupported("it has no loop whose maximum can settle")
         if self.pipeline.blind and any(s.skips or s.padded or self.late(s) for s in settled):
             raise Unsupported("it takes the maximum of a first tile anyway")
+        if self.pipeline.mixed and not find(exprs_in(settled), "mixed"):
+            raise Unsupported("its scores have no bias that the tensor cores could add")
         self.summed = self._weights(settled) if self.pipeline.summed else set()
         self.alternates = self.pipeline.alternate and self.groups > 1
         self.columns = {

@@ -61,15 +61,29 @@ class Settled:
         return build.every(tests)
 
     @property
+    def _log_sum(self) -> Expr:
+        return build.add(self.peak, build.mul(build.apply("log2", self.total), 1 / self.scale))
+
+    @property
     def rebased(self) -> Assign:
         """About their log-sum-exp, the sums have the sizes that what follows was written for."""
-        rise = build.mul(build.apply("log2", self.total), 1 / self.scale)
-        peak = build.where(self.in_range, build.add(self.peak, rise), self.peak)
+        peak = build.where(self.in_range, self._log_sum, self.peak)
         factor = build.where(self.in_range, _weight(build.sub(self.peak, peak), self.scale), 1.0)
         return Assign({self.peak: peak, **{var: build.mul(var, factor) for var in self.sums}})
 
+    @property
+    def once_checked(self) -> dict[Expr, Expr]:
+        """The same for rows that are in range, as replacements that fold most of what follows."""
+        reference, share = reference_of(self.peak), build.div(1.0, self.total, coarse=True)
+        return {
+            **{var: build.mul(var, share) for var in self.sums},
+            **dict.fromkeys((self.peak, reference), self._log_sum),
+            self.total: build.const(1.0),
+            build.sub(reference, self.peak): build.const(0.0),
+        }
 
-def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement]) -> Settled:
+
+def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], blind: bool) -> Settled:
     """Raises Unsupported, unless the loop has this form and what comes `after` allows it."""
     *before, last = loop.body
     values = last.values if isinstance(last, Assign) else {}
@@ -94,7 +108,8 @@ def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement]) -> Settled:
     if total is None:
         raise Unsupported("no sum of weights would show their size")
     kept = {var: value for var, value in values.items() if var is not peak}
-    steps = build.replace(list(kept.values()), {repair: build.const(1.0), values[peak]: peak})
+    still = build.const(BLIND_EXPONENT / scale) if blind else peak
+    steps = build.replace(list(kept.values()), {repair: build.const(1.0), values[peak]: still})
     loop = dataclasses.replace(loop, body=(*before, Assign(dict(zip(kept, steps, strict=True)))))
     settled = Settled(loop, peak, scale, total, tuple(sums))
     results = [e for statement in _computing(after) for e in exprs_of(statement)]

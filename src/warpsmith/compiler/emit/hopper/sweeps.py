@@ -1,14 +1,17 @@
 """A kernel's statements as the Hopper emitter runs them: the loops of one fold become one sweep."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands, wave
 from warpsmith.compiler.emit.hopper.settling import Settled, settle
+from warpsmith.compiler.emit.hopper.shortcuts import mix_in_bias
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, node, postorder
 from warpsmith.compiler.schedule.tiles import (
@@ -55,6 +58,13 @@ class Check:
 
 
 Unit = Let | Assign | Store | Check | Sweep
+
+
+class Ending(NamedTuple):
+    """What the first launch of a settled fold does in place of an item's units from `start` on."""
+
+    start: int
+    units: tuple[Unit, ...]
 
 
 def flatten(units: Sequence[Unit]) -> Iterator[Unit]:
@@ -116,6 +126,7 @@ class Sweeps:
 
     def __init__(self, operands: Operands) -> None:
         self.operands, self.kernel = operands, operands.kernel
+        self.ending: Ending | None = None
 
     def units(self, body: Sequence[Statement], table: Mapping[Expr, Expr]) -> tuple[Unit, ...]:
         def group(statement: Statement) -> object:
@@ -130,13 +141,18 @@ class Sweeps:
             elif isinstance(first, Store):
                 units.append(Store(*self._rewrite([first.target, first.value], table)))
             elif isinstance(first, Loop):
-                settled = None
-                if self.operands.pipeline.settled and first.sorting and body is self.kernel.body:
-                    settled = settle(self.kernel, first, [s for run in runs[n + 1 :] for s in run])
+                settled, pipeline = None, self.operands.pipeline
+                after = [statement for run in runs[n + 1 :] for statement in run]
+                if pipeline.settled and first.sorting and body is self.kernel.body:
+                    settled = settle(self.kernel, first, after, pipeline.blind)
                 loops = [first, *(s for s in rest if isinstance(s, Loop))]
                 sweep = self._sweep(loops, table, settled)
-                units += [_invariants(sweep), sweep, *self._checks(sweep, table)]
-        return tuple(unit for unit in units if unit != Let(()))
+                invariants = _invariants(sweep)
+                units += [invariants] * bool(invariants.exprs)
+                units += [sweep, *self._checks(sweep, table)]
+                if sweep.settled:
+                    units += self._after_settling(sweep.settled, after, len(units))
+        return tuple(units)
 
     def _assign(self, statement: Assign, table: Mapping[Expr, Expr]) -> Assign:
         values = self._rewrite(list(statement.values.values()), table)
@@ -147,10 +163,21 @@ class Sweeps:
             yield Check(self._rewrite([sweep.sorting.proof], table)[0], skipping=sweep)
             watched = (var for var in self.kernel.watched if var in assigned_in([sweep]))
             yield from (Check(self._is_finite(var), for_all=True) for var in watched)
-        if settled := sweep.settled:
-            finite = (self._is_finite(var) for var in settled.sums if var is not settled.total)
-            yield Check(build.every([settled.in_range, *finite]))
-            yield self._assign(settled.rebased, table)
+
+    def _after_settling(
+        self, settled: Settled, after: Sequence[Statement], start: int
+    ) -> list[Unit]:
+        """The first launch may take its sums to be in range, since the second mends the others."""
+        finite = (self._is_finite(var) for var in settled.sums if var is not settled.total)
+        check = Check(build.every([settled.in_range, *finite]))
+        stores = [statement for statement in after if isinstance(statement, Store)]
+        if len(stores) == len(after) and not find([store.value for store in stores], "dot"):
+            usual, short = (self.units(stores, table) for table in ({}, settled.once_checked))
+            # Both must take the same tiles from their rings.
+            if _loads_of_each(usual) == _loads_of_each(short):
+                self.ending = Ending(start, (check, *short))
+                return []
+        return [check, self._assign(settled.rebased, {})]
 
     def _is_finite(self, total: Expr) -> Expr:
         for axis in self.kernel.dims(total.axes - {self.operands.rows}):
@@ -196,9 +223,19 @@ class Sweeps:
         sweep = Sweep(axis, body, padded, sorting=sorting)
         if [a.extent for a in inner[0]] != [a.extent for a in inner[1]]:
             return sweep
-        plain = self.units(first.body, {**table, **dict(zip(*inner, strict=True))})
+        table = {**table, **dict(zip(*inner, strict=True))}
+        plain = self.units(first.body, table)
+        if settled and self.operands.pipeline.mixed:
+            plain = tuple(map(self._with_bias_mixed_in, plain))
         fits = self._fits(axis, plain, body)
         return dataclasses.replace(sweep, plain=plain, settled=settled) if fits else sweep
+
+    def _with_bias_mixed_in(self, unit: Unit) -> Unit:
+        if not isinstance(unit, Assign):
+            return unit
+        rule = functools.partial(mix_in_bias, self.kernel)
+        values = build.rewrite(list(unit.values.values()), rule)
+        return Assign(dict(zip(unit.values, values, strict=True)))
 
     def _fits(self, axis: Expr, plain: Sequence[Unit], body: Sequence[Unit]) -> bool:
         """True if the plain variant fetches what the other does, but for tiles of masks."""
@@ -214,7 +251,12 @@ class Sweeps:
         inner = {unit.axis for unit in flatten(body) if isinstance(unit, Sweep)}
         spare = all(e.op == "load" and inner.isdisjoint(e.axes) for e in general - own)
         late = [{v: d.args[2] for v, (_, d) in trailing(axis, b).items()} for b in (plain, body)]
-        return own <= general and spare and late[0] == late[1]
+        in_step = late[0] == late[1] or self.operands.pipeline.blind  # which runs nothing late
+        return own <= general and spare and in_step
+
+
+def _loads_of_each(units: Sequence[Unit]) -> list[set[Expr]]:
+    return [set(find(exprs_in([unit]), "load")) for unit in units]
 
 
 def _invariants(sweep: Sweep) -> Let:
