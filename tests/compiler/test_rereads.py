@@ -53,6 +53,18 @@ def test_a_weight_stored_in_16_bits_still_ties_with_its_rows_largest(device):
     torch.testing.assert_close(fast(x), function(x))
 
 
+def test_a_label_beyond_32_bits_or_the_row_marks_no_column(device):
+    def function(x, labels):
+        marked = labels[:, None] == torch.arange(x.shape[1], device=x.device)
+        return x.softmax(-1) + marked - 3 * (marked & (labels[:, None] != 7))
+
+    labels = torch.tensor([0, 7, 51, 52, -1, -100, 2**32 + 5, 5 - 2**32, 5], device=device)
+    x = torch.randn(9, 52, device=device)
+    fast, (kernel,) = tiled(function, (x, labels), "runs")
+    torch.testing.assert_close(fast(x, labels), function(x, labels))
+    assert "tl.int32" in kernel.source
+
+
 def test_a_length_that_is_no_multiple_of_a_run_is_not_cut_into_runs(device):
     x = rows(device)
     fast, (kernel,) = tiled(lambda x: x.softmax(-1), (x,), "runs")

@@ -72,7 +72,8 @@ def is_large(tensor: Tensor, sizes: Sizes) -> bool:
 def rows_of_chunk(length: int, row_bytes: int, chunk_bytes: int) -> int:
     count = max(math.ceil(length * row_bytes / chunk_bytes), 2)
     rows = math.ceil(length / count)
-    return -(-rows // 128) * 128 if rows > 128 else max(rows, 1)
+    tile = 256 if rows > 1024 else 128  # of the vendor's products
+    return -(-rows // tile) * tile if rows > tile else max(rows, 1)
 
 
 def cut(
@@ -89,6 +90,8 @@ def cut(
     large += _beside(sheet, large)
     matrices = _following(sheet, large)
     _store_operands(sheet, deep, once)
+    if once:
+        _coarsen_exponentials(sheet, matrices)
     reason = Unsupported("its matrices are small")
     for seed in large[:1]:
         for dim in (dim for dim, extent in enumerate(seed.shape) if sizes(extent) > 1):
@@ -153,6 +156,18 @@ def _store_operands(sheet: Sheet, deep: Sequence[Tensor], once: bool) -> None:
         narrows = len(after) == 1 and after[0].dtype.itemsize < tensor.dtype.itemsize
         later = narrows and after[0].shape == tensor.shape and sheet[after[0]].role == "recomputed"
         sheet.change(after[0] if later else tensor, role="stored")
+
+
+def _coarsen_exponentials(sheet: Sheet, matrices: set[Tensor]) -> None:
+    """Of a product that was stored in 16 bits, the last bits of an exponential are noise."""
+
+    def coarse(expr: Expr) -> Expr | None:
+        of_matrix = expr.op == "exp" and any(x.value in matrices for x in find([expr], "load"))
+        return build.apply("exp", *expr.args, coarse=True) if of_matrix else None
+
+    if all(t.dtype.itemsize == 2 for t in matrices if sheet[t].role == "stored"):
+        for tensor in matrices:
+            sheet.change(tensor, body=build.rewrite([sheet[tensor].body], coarse)[0])
 
 
 class _Cut:
@@ -330,8 +345,9 @@ class _Cut:
         largest = max(self.matrices & self.dims.keys(), key=lambda t: self.sizes.count(t.shape))
         width = build.product(n for k, n in enumerate(largest.shape) if k != self.dims[largest])
         itemsize = min(t.dtype.itemsize for t in self.matrices)
-        # Each chunk reads and writes the totals, so its matrix should be about as large.
-        totals_bytes = build.total(_half_bytes(total.tensor) for total in totals)
+        # Each chunk reads and writes the totals, so its matrix should be nearly as large.
+        elements = build.total(build.product(total.tensor.shape) for total in totals)
+        totals_bytes = build.apply("floordiv", build.mul(elements, 5), 2)
         return Chunks(
             program,
             self._program(sheet.needed(early, program.inputs), early),
@@ -350,10 +366,6 @@ class _Cut:
         inputs = tuple(read_from_outside(definitions))
         own = tuple(orders.get(tensor, ()) for tensor in outputs)
         return Program(inputs, tuple(definitions), tuple(outputs), own)
-
-
-def _half_bytes(tensor: Tensor) -> Expr:
-    return build.mul(build.product(tensor.shape), 2)
 
 
 def _pick_first(each: Sheet, sizes: Sizes) -> list[Tensor]:

@@ -5,6 +5,7 @@ same extent there become one fold, as far as the algebra can derive one.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from warpsmith.compiler.schedule.crossing import fold_columns
 from warpsmith.compiler.schedule.fuse import Fused
 from warpsmith.compiler.schedule.long_rows import apart_from_rows
 from warpsmith.compiler.schedule.loops import FoldLoops
-from warpsmith.compiler.schedule.rereads import arrange_passes
+from warpsmith.compiler.schedule.rereads import arrange_passes, label_in_32_bits
 from warpsmith.compiler.schedule.scope import Scope
 from warpsmith.compiler.schedule.summaries import Summaries
 from warpsmith.compiler.schedule.sweep_loop import SweepTiling, sweep_rows
@@ -87,8 +88,16 @@ class _Lowering:
         if later := [(t, v) for t, v in pairs if not t.axes.isdisjoint(looped)]:
             padded = self.tiles[looped[0]].padded
             inner = scope.enter(looped[0], padded)
-            self._stores([t for t, _ in later], [v for _, v in later], looped[1:], inner)
+            values = self._cheaper([v for _, v in later], looped[0])
+            self._stores([t for t, _ in later], values, looped[1:], inner)
             scope.add_loop(Loop(looped[0], None, tuple(inner.body), padded))
+
+    def _cheaper(self, values: list[Expr], axis: Expr) -> list[Expr]:
+        """With its row in the cache, a pass is bound by its instructions."""
+        tiling, rule = self.tiling, functools.partial(label_in_32_bits, axis)
+        labelled = tiling.shape.reread and (found := build.rewrite(values, rule)) != values
+        short = labelled and tiling.sizes.holds(build.apply("lt", axis.extent, 2**30))
+        return found if short else values
 
     def _ready(self, exprs: Sequence[Expr], scope: Scope) -> dict[Expr, Tile]:
         ready = list(filter(scope.binds, find(exprs, "reduce")))

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import torch
+
+from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find
 from warpsmith.compiler.schedule.tiles import Kernel, Loop, exprs_in
 from warpsmith.compiler.schedule.tiling import Shape
@@ -26,6 +29,20 @@ def read_again(kernel: Kernel) -> list[Expr]:
         for load in loads
         if any(load.value == other.value for later in passes[n + 1 :] for other in later)
     ]
+
+
+def label_in_32_bits(axis: Expr, expr: Expr) -> Expr | None:
+    """`kept & (label == j)` becomes one comparison for each element, where 64 bits take three."""
+    if expr.op == "eq" and axis in expr.args:
+        label = expr.args[expr.args[0] is axis]
+        if label.reads and axis not in label.axes:
+            label = build.where(build.in_range(label, axis.extent), label, -1)
+            return build.apply("eq", *(build.cast(x, torch.int32) for x in (label, axis)))
+    for kept, test in (expr.args, expr.args[::-1]) if expr.op == "and" else ():
+        place = build.cast(axis, torch.int32)
+        if test.op == "eq" and test.args[1] is place and axis not in kept.axes:
+            return build.apply("eq", build.where(kept, test.args[0], -1), place)
+    return None
 
 
 def arrange_passes(kernel: Kernel, shape: Shape) -> None:
