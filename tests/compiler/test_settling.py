@@ -211,6 +211,17 @@ def test_a_bias_that_the_tensor_cores_add_keeps_its_digits(scale, blind, hopper)
     torch.testing.assert_close(mean.double(), scores.softmax(-1) @ v.double(), rtol=0, atol=0.02)
 
 
+def test_a_large_bias_on_a_whole_row_weighs_all_its_tiles_alike(hopper):  # noqa: F811
+    q, k, v = heads(hopper, 64, 320, 32, count=1)
+    v[:], v[..., 64:256, :] = 1, 0
+    bias, function = torch.zeros(64, 320, device=hopper).bfloat16(), scaled_and_biased(32**-0.5)
+    run = settled(function, (q, k, v, bias), skip=False, fold=64, mixed=True, **SERIAL)
+    for fill in (-1e4, -1e5):
+        expected = function(q.double(), k.double(), v.double(), bias.double())[0]
+        got = run(q, k, v, bias + fill)[0].double()
+        torch.testing.assert_close(got, expected, rtol=0.008, atol=0)
+
+
 def test_only_a_bfloat16_tile_whose_scale_has_a_short_inverse_is_mixed_in():
     def is_mixed(scale, *shape, dtype=torch.bfloat16):
         inputs = *heads("cpu", 64, 192, 32, count=1), torch.randn(shape).to(dtype)

@@ -144,7 +144,7 @@ class Sweeps:
                 settled, pipeline = None, self.operands.pipeline
                 after = [statement for run in runs[n + 1 :] for statement in run]
                 if pipeline.settled and first.sorting and body is self.kernel.body:
-                    settled = settle(self.kernel, first, after, pipeline.blind)
+                    settled = settle(self.kernel, first, after, pipeline)
                 loops = [first, *(s for s in rest if isinstance(s, Loop))]
                 sweep = self._sweep(loops, table, settled)
                 invariants = _invariants(sweep)
@@ -227,7 +227,7 @@ class Sweeps:
         plain = self.units(first.body, table)
         if settled and self.operands.pipeline.mixed:
             plain = tuple(map(self._with_bias_mixed_in, plain))
-        fits = self._fits(axis, plain, body)
+        fits = self._fits(axis, plain, body, bool(settled) and self.operands.pipeline.blind)
         return dataclasses.replace(sweep, plain=plain, settled=settled) if fits else sweep
 
     def _with_bias_mixed_in(self, unit: Unit) -> Unit:
@@ -237,7 +237,7 @@ class Sweeps:
         values = build.rewrite(list(unit.values.values()), rule)
         return Assign(dict(zip(unit.values, values, strict=True)))
 
-    def _fits(self, axis: Expr, plain: Sequence[Unit], body: Sequence[Unit]) -> bool:
+    def _fits(self, axis: Expr, plain: Sequence[Unit], body: Sequence[Unit], blind: bool) -> bool:
         """True if the plain variant fetches what the other does, but for tiles of masks."""
 
         def fetched(units: Sequence[Unit]) -> set[Expr]:
@@ -251,8 +251,7 @@ class Sweeps:
         inner = {unit.axis for unit in flatten(body) if isinstance(unit, Sweep)}
         spare = all(e.op == "load" and inner.isdisjoint(e.axes) for e in general - own)
         late = [{v: d.args[2] for v, (_, d) in trailing(axis, b).items()} for b in (plain, body)]
-        in_step = late[0] == late[1] or self.operands.pipeline.blind  # which runs nothing late
-        return own <= general and spare and in_step
+        return own <= general and spare and (blind or late[0] == late[1])  # blind is never late
 
 
 def _loads_of_each(units: Sequence[Unit]) -> list[set[Expr]]:
