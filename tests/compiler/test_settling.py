@@ -17,8 +17,7 @@ WAYS = {
     "serial": SERIAL,
     "blind": SERIAL | {"blind": True},
     "pinned": SERIAL | {"blind": True, "keep": True, "joined": True, "summed": True},
-    "mixed": SERIAL | {"mixed": True},
-    "all": SERIAL | dict.fromkeys(["blind", "keep", "joined", "summed", "mixed"], True),
+    "summed": SERIAL | {"summed": True},
 }
 
 
@@ -115,6 +114,16 @@ def test_a_spike_under_a_mask_is_done_again(watch, hopper):  # noqa: F811
     assert_close(workloads.causal, run, (q, k, v))
 
 
+@pytest.mark.parametrize("name", ["head_32", "mask", "gated"])
+def test_short_items_are_right_in_both_launches(name, hopper):  # noqa: F811
+    function, make = PROGRAMS[name]
+    inputs = make(hopper)
+    run = settled(function, inputs, joined=True, summed=True, **SERIAL)
+    assert_right(function, run, inputs)
+    inputs[1][..., 40, :] *= 512
+    assert_right(function, run, inputs)
+
+
 def test_what_follows_the_loop_sees_sums_of_their_usual_size(hopper):  # noqa: F811
     def function(q, k, v, bias):
         scores = (q @ k.mT * 0.125 + bias).float()
@@ -190,55 +199,13 @@ def test_rounded_weights_are_summed_only_for_an_average(hopper):  # noqa: F811
     assert_right(workloads.attention, run, inputs)
 
 
-def scaled_and_biased(scale):
-    def function(q, k, v, bias):
-        scores = (q @ k.mT).float() * scale + bias
-        return scores.softmax(-1).to(v.dtype) @ v, scores.logsumexp(-1)
-
-    return function
-
-
-@pytest.mark.parametrize("blind", [True, False])
-@pytest.mark.parametrize("scale", [1.0, 32**-0.5])
-def test_a_bias_that_the_tensor_cores_add_keeps_its_digits(scale, blind, hopper):  # noqa: F811
-    q, k, v = heads(hopper, 70, 192, 32, count=2)
-    bias = (torch.randn(70, 192, device=hopper) * 3 + 30).bfloat16()
-    inputs, function = (q / 4, k, v, bias), scaled_and_biased(scale)
-    run = settled(function, inputs, skip=False, fold=64, mixed=True, blind=blind, **SERIAL)
-    scores = inputs[0].double() @ k.double().mT * scale + bias
-    mean, log_sum = run(*inputs)
-    torch.testing.assert_close(log_sum.double(), scores.logsumexp(-1), rtol=0, atol=1e-4)
-    torch.testing.assert_close(mean.double(), scores.softmax(-1) @ v.double(), rtol=0, atol=0.02)
-
-
-def test_a_large_bias_on_a_whole_row_weighs_all_its_tiles_alike(hopper):  # noqa: F811
-    q, k, v = heads(hopper, 64, 320, 32, count=1)
-    v[:], v[..., 64:256, :] = 1, 0
-    bias, function = torch.zeros(64, 320, device=hopper).bfloat16(), scaled_and_biased(32**-0.5)
-    run = settled(function, (q, k, v, bias), skip=False, fold=64, mixed=True, **SERIAL)
-    for fill in (-1e4, -1e5):
-        expected = function(q.double(), k.double(), v.double(), bias.double())[0]
-        got = run(q, k, v, bias + fill)[0].double()
-        torch.testing.assert_close(got, expected, rtol=0.008, atol=0)
-
-
-def test_only_a_bfloat16_tile_whose_scale_has_a_short_inverse_is_mixed_in():
-    def is_mixed(scale, *shape, dtype=torch.bfloat16):
-        inputs = *heads("cpu", 64, 192, 32, count=1), torch.randn(shape).to(dtype)
-        return any(each.pipeline.mixed for each in offered(scaled_and_biased(scale), inputs))
-
-    assert is_mixed(32**-0.5, 64, 192)
-    assert not is_mixed(48**-0.5, 64, 192)
-    assert not is_mixed(0.125, 192)
-    assert not is_mixed(0.125, 64, 192, dtype=torch.float32)
-
-
-def test_each_of_two_loops_settles_and_is_done_again(hopper):  # noqa: F811
+@pytest.mark.parametrize("way", ["serial", "summed"])
+def test_each_of_two_loops_settles_and_is_done_again(way, hopper):  # noqa: F811
     def function(q, k, v, bias):
         return biased(q, k, v, bias) - biased(q, v[..., :96, :], k[..., :96, :], -bias[:, :96])
 
     inputs = *heads(hopper, 70, 160, 32, count=1), torch.zeros(70, 160, device=hopper).bfloat16()
-    run = settled(function, inputs, skip=False, **SERIAL)
+    run = settled(function, inputs, skip=False, **WAYS[way])
     for spike in (0, 48, 1024, -48, -1024):
         inputs[3][:, 40] = spike
         expected = function(*(x.double() for x in inputs))
@@ -271,6 +238,6 @@ def test_a_thousand_repeats_give_the_same_bits(name):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_the_sanitizer_finds_nothing(tool):
     code = """from compiler import test_settling as it
-for way in "overlapped", "all":
+for way in "overlapped", "pinned":
     it.test_scores_far_from_the_reference_are_done_again(way, "cuda")"""
     assert_sanitized(tool, code)

@@ -72,8 +72,7 @@ def is_large(tensor: Tensor, sizes: Sizes) -> bool:
 def rows_of_chunk(length: int, row_bytes: int, chunk_bytes: int) -> int:
     count = max(math.ceil(length * row_bytes / chunk_bytes), 2)
     rows = math.ceil(length / count)
-    tile = 256 if rows > 1024 else 128  # of the vendor's products
-    return -(-rows // tile) * tile if rows > tile else max(rows, 1)
+    return -(-rows // 128) * 128 if rows > 128 else max(rows, 1)
 
 
 def cut(
@@ -345,9 +344,8 @@ class _Cut:
         largest = max(self.matrices & self.dims.keys(), key=lambda t: self.sizes.count(t.shape))
         width = build.product(n for k, n in enumerate(largest.shape) if k != self.dims[largest])
         itemsize = min(t.dtype.itemsize for t in self.matrices)
-        # Each chunk reads and writes the totals, so its matrix should be nearly as large.
-        elements = build.total(build.product(total.tensor.shape) for total in totals)
-        totals_bytes = build.apply("floordiv", build.mul(elements, 5), 2)
+        # Each chunk reads and writes the totals, so its matrix should be about as large.
+        totals_bytes = build.total(_half_bytes(total.tensor) for total in totals)
         return Chunks(
             program,
             self._program(sheet.needed(early, program.inputs), early),
@@ -366,6 +364,10 @@ class _Cut:
         inputs = tuple(read_from_outside(definitions))
         own = tuple(orders.get(tensor, ()) for tensor in outputs)
         return Program(inputs, tuple(definitions), tuple(outputs), own)
+
+
+def _half_bytes(tensor: Tensor) -> Expr:
+    return build.mul(build.product(tensor.shape), 2)
 
 
 def _pick_first(each: Sheet, sizes: Sizes) -> list[Tensor]:

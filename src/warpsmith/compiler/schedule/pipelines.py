@@ -143,11 +143,6 @@ def _settled(
                 check(schedule := dataclasses.replace(option, pipeline=way))
                 found.append(schedule)
                 break
-    for schedule in list(found) if spare else ():
-        way = dataclasses.replace(schedule.pipeline or Pipeline(), mixed=True)
-        with contextlib.suppress(Unsupported):
-            check(mixed := dataclasses.replace(schedule, pipeline=way))
-            found.append(mixed)
     return found
 
 

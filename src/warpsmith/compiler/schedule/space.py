@@ -39,7 +39,6 @@ class Pipeline:
     settled: bool = False  # the maximum of the first tiles is the reference for all the others
     blind: bool = False  # or, with `settled`, a constant is
     summed: bool = False  # with `settled`, the tensor cores add up the weights too
-    mixed: bool = False  # with `settled`, they add a bias to the scores too
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Prints a warpgroup's work: the tile IR's arithmetic, around products that run by themselves."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import torch
 
@@ -52,9 +52,7 @@ class Consumer(Partition):
         if design.alternates:
             with self.under(f"if GROUP == {design.groups - 1}:"):
                 self.line("give_turn(0)")
-        with self._each_item():
-            self.open_item()
-            self._item(design.units)
+        self._items()
         if design.alternates:
             with self.under("if GROUP == 0:"):
                 self.line("take_turn(0)")
@@ -63,15 +61,23 @@ class Consumer(Partition):
         self.line("finish(control)")
         return self.text()
 
-    def _item(self, units: Sequence[Unit]) -> None:
-        if self.design.ending is None:
-            return self._units(units, None)
-        start, short = self.design.ending
-        self._units(units, None, slice(start))
-        with self.under("if redo == 0:"):
-            self._units([*units[:start], *short], None, slice(start, None))
-        with self.under("else:"):
-            self._units(units, None, slice(start, None))
+    def _items(self) -> None:
+        """A short item feels each test of `redo`, so there each launch has a loop of its own."""
+        units = self.design.units
+        start, short = self.design.ending or (len(units), ())
+        launches = {"if redo == 0:": (*units[:start], *short), "else:": units} if short else {}
+        if launches and self.design.pipeline.joined and not self.design.pipeline.overlap:
+            for header, own in launches.items():
+                with self.under(header), self._each_item():
+                    self.open_item()
+                    self._units(own, None)
+            return
+        with self._each_item():
+            self.open_item()
+            self._units(units, None, slice(start))
+            for header, own in launches.items():
+                with self.under(header):
+                    self._units(own, None, slice(start, None))
 
     def _compute_once(self) -> None:
         """Scalars that are the same for all items."""
@@ -133,10 +139,6 @@ class Consumer(Partition):
     # Values
 
     def _compute(self, expr: Expr) -> Value:
-        if expr.op == "mixed":
-            total, dims = self.value(expr.args[0]).text, self.kernel.dims(expr.axes)
-            bias = self._in_type(expr.args[1], dims, torch.bfloat16)
-            return self.fresh(f"mixed_in({total}, {bias}, {expr.value!r})", dims)
         if expr.op != "held":
             return super()._compute(expr)
         if name := self.memory.parked.get(expr):
@@ -146,9 +148,7 @@ class Consumer(Partition):
 
     def _narrow(self, held: Expr) -> str:
         """A left operand in the product's type."""
-        return self._in_type(held.args[0], held.args[1:], held.value[0])
-
-    def _in_type(self, tile: Expr, dims: tuple[Expr, ...], dtype: torch.dtype) -> str:
+        tile, dims, dtype = held.args[0], held.args[1:], held.value[0]
         value = self.value(tile)
         as_loaded = tile.op == "load" and tile.value.dtype == dtype and value.dims == dims
         if as_loaded and not find([tile], "checked"):
@@ -176,8 +176,6 @@ class Consumer(Partition):
     def across(self, expr: Expr, term: Value) -> Value:
         """Along a row, first over runs of 16 columns: eight chains of work a thread, not two."""
         axis, dims = expr.args[0], (self.rows, expr.args[0])
-        if expr.value == ("sum",) and expr.args[1] in self.design.summed:
-            return self.fresh(f"row_sums({narrowed(term.text, torch.bfloat16)})", (self.rows,))
         if term.dims != dims or self.design.blocks[axis] < 64 or expr.dtype.itemsize != 4:
             return super().across(expr, term)
         runs = self._reduced(
@@ -278,6 +276,8 @@ class Consumer(Partition):
             names = {dot: self._product_name() for dot in dots if wave(dot) == number}
             self._acquire([ring for ring in opening if ring.wave == number and ring.has_loads])
             self._prepare([*names])
+            weights = {dot.args[1].args[0] for dot in names} & self.design.summed
+            adding = {e: self._product_name() for e in pending if _sums_one_of(weights, e)}
             totals = {dot: self.value(sums[dot][1]).text for dot in names if dot in sums}
             self._acquire([ring for ring in opening if ring.wave == number and not ring.has_loads])
             with self._turn(looped and bool(names)):
@@ -287,12 +287,17 @@ class Consumer(Partition):
                         self.line(f"{name} = start_adding({operands}, {totals[dot]})")
                     else:
                         self.line(f"{name} = start_product({operands})")
+                for total, name in adding.items():
+                    tile = narrowed(self.value(total.args[1]).text, torch.bfloat16)
+                    self.line(f"{name} = start_summing({tile}, ones)")
             ending = [ring for ring in closing if ring.last_wave == number]
             self._read_held(exprs, ending)
             if names:
                 self._read_ahead(exprs)
-                self._wait(0, [*names.values()])
+                self._wait(0, [*names.values(), *adding.values()])
             self._release(ending)
+            for total, name in adding.items():
+                self.values[total] = self.fresh(f"any_column({name})", (self.rows,))
             for dot, name in names.items():
                 result = sums[dot][0] if dot in sums else dot
                 self.values[result] = self.fresh(f"as_tile({name})", self.kernel.dims(dot.axes))
@@ -435,3 +440,7 @@ class Consumer(Partition):
     def _drain(self, late: Mapping[Expr, tuple[Expr, Expr]]) -> None:
         self.line("# the last tile's second product")
         self._finish_late(late, self._start_late(late))
+
+
+def _sums_one_of(tiles: Container[Expr], expr: Expr) -> bool:
+    return expr.op == "across" and expr.value == ("sum",) and expr.args[1] in tiles

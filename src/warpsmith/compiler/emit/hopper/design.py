@@ -83,8 +83,6 @@ class Design:
             raise Unsupported("it has no loop whose maximum can settle")
         if self.pipeline.blind and any(s.skips or s.padded or self.late(s) for s in settled):
             raise Unsupported("it takes the maximum of a first tile anyway")
-        if self.pipeline.mixed and not find(exprs_in(settled), "mixed"):
-            raise Unsupported("its scores have no bias that the tensor cores could add")
         self.summed = self._weights(settled) if self.pipeline.summed else set()
         self.alternates = self.pipeline.alternate and self.groups > 1
         self.columns = {
@@ -106,6 +104,8 @@ class Design:
         """The tiles whose rows the tensor cores add up, as they were rounded for their product."""
         if not settled or not all(sweep.settled and sweep.settled.averages for sweep in settled):
             raise Unsupported("a result would show that its weights were rounded")
+        if any(map(self.late, settled)):
+            raise Unsupported("its weights are summed before their product is due")
         return {held.args[0] for held in find(exprs_in(settled), "held")}
 
     def _share_items(self, sweeps: Sequence[Sweep]) -> tuple[list[Expr], Expr, Expr]:

@@ -71,6 +71,8 @@ def _shared_memory(design: Design, printer: Producer) -> Iterator[tuple[str, str
     for held, name in memory.parked.items():
         height, width = memory.tile_of(held)
         yield name, f"new_tiles({type_name(held.value[0])}, {design.groups}, {height}, {width})"
+    if design.summed:
+        yield "ones", f"new_ones({memory.summed_depth})"
     for ring in memory.all_rings():
         writers = 1 + sum(b.box.parts for b in ring.distinct if b.box.pages)
         yield ring.name, f"new_ring({ring.slots}, {writers}, {design.groups})"

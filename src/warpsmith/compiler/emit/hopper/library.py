@@ -23,10 +23,6 @@ LT = gl.constexpr("setp.lt.s32 $0, $1, $2;")
 LE = gl.constexpr("setp.le.s32 $0, $1, $2;")
 EQ = gl.constexpr("setp.eq.s32 $0, $1, $2;")
 NE = gl.constexpr("setp.ne.s32 $0, $1, $2;")
-MIX = gl.constexpr(
-    "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 "
-    "{$0,$1,$2,$3}, {$8,$9}, {$10}, {$4,$5,$6,$7};"
-)
 
 # The words of a launch's `control` array. Flags for each item follow the counts for each block.
 NEXT_ITEM = gl.constexpr(0)  # one word for the first launch, and one for the second
@@ -271,24 +267,25 @@ def start_adding(
 
 
 @gluon.jit
-def row_sums(halves: gl.tensor) -> gl.tensor:
-    # A product with ones, in registers: one instruction where adding takes eight.
-    parent: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
-    left = gl.convert_layout(halves, gl.DotOperandLayout(0, parent, 2), assert_trivial=True)
-    ones = gl.full([halves.shape[1], 8], 1, halves.dtype, gl.DotOperandLayout(1, parent, 2))
-    sums = hopper.mma_v2(left, ones, gl.full([64, 8], 0, gl.float32, parent))
-    return as_row(gl.reduce(sums, 1, either))
+def new_ones(DEPTH: gl.constexpr) -> gl.shared_memory_descriptor:
+    ones = new_tiles(gl.bfloat16, 1, 8, DEPTH).index(0)
+    ones.store(
+        gl.full([8, DEPTH], 1, gl.bfloat16, gl.BlockedLayout([1, 8], [8, 4], [1, 4], [1, 0]))
+    )
+    return ones
 
 
 @gluon.jit
-def mixed_in(total: gl.tensor, halves: gl.tensor, FACTOR: gl.constexpr) -> gl.tensor:
-    # `total + halves * FACTOR`, as a product of each eight columns with a diagonal: one instruction
-    # where widening and adding take eight. Operands lie in a thread's registers as tiles do.
-    rows, columns = gl.arange(0, 64, ROW), gl.arange(0, total.shape[1], COLUMN)
-    across = (rows & 7)[:, None] == (columns & 7)[None, :]
-    diagonal = gl.where(across, FACTOR, 0.0).to(gl.bfloat16)
-    operands: gl.constexpr = "=f,=f,=f,=f,f,f,f,f,r,r,r,r"
-    return gl.inline_asm_elementwise(MIX, operands, [total, halves, diagonal], gl.float32, True, 4)
+def start_summing(halves: gl.tensor, ones: gl.shared_memory_descriptor) -> gl.tensor:
+    # Each column of the product is the rows' sums: one instruction where adding takes eight.
+    blank = gl.full([64, 8], 0, gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 8, 16]))
+    left, right = as_operand(halves, 8), ones.permute((1, 0))
+    return hopper.warpgroup_mma(left, right, blank, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def any_column(tile: gl.tensor) -> gl.tensor:
+    return as_row(gl.reduce(tile, 1, either))
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from warpsmith.compiler.schedule.tiles import PIECE, Let, Store
 
 AFTER_ALL = 99  # the last wave of a ring that its statement needs to the end
 SPARE_BYTES = 2048  # for barriers, mail, and the arguments of each partition
+ONES_BYTES = 16  # for each weight of a row that the tensor cores add up
 REDUCTION_BYTES = 16  # for each column of a tile that is reduced across a group's four warps
 
 
@@ -206,7 +207,9 @@ class Memory:
                 ring.slots = -(-ring.level.extent.value // self.operands.blocks.get(ring.level, 1))
             elif ring.level is not None:
                 ring.slots = min(stages, 2) if ring.wave is None else stages
-        left = limit - SPARE_BYTES - self._scratch() - sum(r.bytes * r.slots for r in rings)
+        # Half of the spare bytes will do for a pipeline that sums, and the rest goes to its ones.
+        spare = max(SPARE_BYTES, SPARE_BYTES // 2 + self.summed_depth * ONES_BYTES)
+        left = limit - spare - self._scratch() - sum(r.bytes * r.slots for r in rings)
         for held in self.parked:
             left -= math.prod(self.tile_of(held)) * held.value[0].itemsize * self.groups
         for ring in sorted(rings, key=lambda ring: ring.bytes):
@@ -227,6 +230,15 @@ class Memory:
         for ring in rings:
             if ring.level is None and ring.slots == 1 and ring.bytes <= left:
                 ring.slots, left = 2, left - ring.bytes
+
+    @property
+    def summed_depth(self) -> int:
+        """How many weights of a row the tensor cores add up at a time."""
+        settled = (unit for unit in self.units if isinstance(unit, Sweep) and unit.settled)
+        depths = {self.operands.blocks[sweep.axis] for sweep in settled if self.pipeline.summed}
+        if len(depths) > 1:
+            raise Unsupported("its loops would each need ones of their own")
+        return max(depths, default=0)
 
     def tile_of(self, held: Expr) -> list[int]:
         return [self.operands.blocks[axis] for axis in held.args[1:]]

@@ -18,7 +18,6 @@ from warpsmith.compiler.algebra.scaling import reference_of, scaled_gap
 from warpsmith.compiler.derivative.responses import responds
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, Tensor, find, postorder
-from warpsmith.compiler.schedule.space import Pipeline
 from warpsmith.compiler.schedule.tiles import (
     Assign,
     Kernel,
@@ -33,7 +32,6 @@ from warpsmith.compiler.schedule.tiles import (
 # From a total of about 1 on, a weight that underflows would do so in a normalised softmax too.
 LEAST_TOTAL, MOST_TOTAL = 0.5, 2.0**120
 MOST_EXPONENT = 2.0**20  # beyond it `shortcuts` counts on no score being above the reference
-MOST_MIXED = 2.0**14  # beyond it, tiles with their bias mixed in weigh otherwise than the edges
 BLIND_EXPONENT = -48.0  # it serves rows whose log-sum-exp is from -33 to 50
 
 
@@ -46,7 +44,6 @@ class Settled:
     scale: float
     total: Expr
     sums: tuple[Expr, ...]
-    most: float  # for the size of `peak * scale`
     averages: bool = False  # the others are products with the weights, and only ratios are used
 
     @property
@@ -59,7 +56,7 @@ class Settled:
         tests = (
             build.apply("le", LEAST_TOTAL, self.total),
             build.apply("lt", self.total, MOST_TOTAL),
-            build.apply("lt", build.apply("abs", self.peak), self.most / self.scale),
+            build.apply("lt", build.apply("abs", self.peak), MOST_EXPONENT / self.scale),
         )
         return build.every(tests)
 
@@ -86,7 +83,7 @@ class Settled:
         }
 
 
-def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], way: Pipeline) -> Settled:
+def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], blind: bool) -> Settled:
     """Raises Unsupported, unless the loop has this form and what comes `after` allows it."""
     *before, last = loop.body
     values = last.values if isinstance(last, Assign) else {}
@@ -111,11 +108,10 @@ def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], way: Pipeline
     if total is None:
         raise Unsupported("no sum of weights would show their size")
     kept = {var: value for var, value in values.items() if var is not peak}
-    still = build.const(BLIND_EXPONENT / scale) if way.blind else peak
+    still = build.const(BLIND_EXPONENT / scale) if blind else peak
     steps = build.replace(list(kept.values()), {repair: build.const(1.0), values[peak]: still})
     loop = dataclasses.replace(loop, body=(*before, Assign(dict(zip(kept, steps, strict=True)))))
-    most = MOST_MIXED if way.mixed else MOST_EXPONENT
-    settled = Settled(loop, peak, scale, total, tuple(sums), most)
+    settled = Settled(loop, peak, scale, total, tuple(sums))
     results = [e for statement in _computing(after) for e in exprs_of(statement)]
     if _shows(settled, results, scale):
         raise Unsupported("a result depends on the maximum itself")

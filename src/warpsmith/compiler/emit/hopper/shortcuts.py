@@ -3,7 +3,6 @@
 | op    | args    | meaning                                                    |
 |-------|---------|------------------------------------------------------------|
 | fused | a, b, c | `a * b + c`, rounded once                                  |
-| mixed | a, load | `a + load * value`: see `mixed_in` in the library          |
 | above | x       | the next float: see `just_above` in the library            |
 | start | axis    | of a column's position, the part that a thread's all share |
 | lane  | axis    | the rest, which is a constant for each of its registers    |
@@ -88,38 +87,6 @@ def _fused_exponent(expr: Expr) -> Expr | None:
     factor = build.where(build.apply("lt", size, 2**27 / scale.value), scale, exact)
     shift = build.apply("neg", build.mul(top, factor))
     return build.rebuild(expr, [node("fused", (x, factor, shift), x.dtype)])
-
-
-def mix_in_bias(kernel: Kernel, expr: Expr) -> Expr | None:
-    """`fma(dot * c + bias, f, shift)` becomes `fma(dot + bias / c, c * f, shift)`.
-
-    The tensor cores then add the bias, as a product with `1 / c` in one or two bfloat16 parts. An
-    infinity in it makes NaNs of its neighbours, so this suits only a loop whose sums are checked.
-    """
-    if expr.op != "fused" or expr.args[0].op != "add":
-        return None
-    (x, factor, shift), terms = expr.args, expr.args[0].args
-    for scores, bias in (terms, terms[::-1]):
-        scaled = scores.op == "mul" and scores.args[1].op == "const"
-        dot, scale = scores.args if scaled else (scores, build.const(1.0))
-        tile = bias.op == "load" and bias.value.dtype == torch.bfloat16
-        tile = tile and kernel.dims(bias.axes) == kernel.dims(dot.axes)
-        if dot.op == "dot" and tile and (parts := _inverse_of(scale)):
-            for part in parts:
-                dot = node("mixed", (dot, bias), x.dtype, part)
-            return node("fused", (dot, build.mul(factor, scale), shift), x.dtype)
-    return None
-
-
-def _inverse_of(scale: Expr) -> list[float]:
-    """Parts that add up to it as closely as the scores themselves are rounded, or else none."""
-    if not 2**-8 <= scale.value <= 1:
-        return []
-    whole = 1 / scale.value
-    high = build.rounded(build.const(whole), torch.bfloat16).value
-    low = build.rounded(build.const(whole - high), torch.bfloat16).value
-    close = abs(high + low - whole) <= whole * 2**-21
-    return [part for part in (high, low) if part and close]
 
 
 def _fills(x: Expr) -> list[float]:

@@ -1,7 +1,6 @@
 """A kernel's statements as the Hopper emitter runs them: the loops of one fold become one sweep."""
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,7 +10,6 @@ from typing import NamedTuple
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.emit.hopper.operands import Operands, wave
 from warpsmith.compiler.emit.hopper.settling import Settled, settle
-from warpsmith.compiler.emit.hopper.shortcuts import mix_in_bias
 from warpsmith.compiler.ir import build
 from warpsmith.compiler.ir.nodes import Expr, find, node, postorder
 from warpsmith.compiler.schedule.tiles import (
@@ -144,7 +142,7 @@ class Sweeps:
                 settled, pipeline = None, self.operands.pipeline
                 after = [statement for run in runs[n + 1 :] for statement in run]
                 if pipeline.settled and first.sorting and body is self.kernel.body:
-                    settled = settle(self.kernel, first, after, pipeline)
+                    settled = settle(self.kernel, first, after, pipeline.blind)
                 loops = [first, *(s for s in rest if isinstance(s, Loop))]
                 sweep = self._sweep(loops, table, settled)
                 invariants = _invariants(sweep)
@@ -223,19 +221,9 @@ class Sweeps:
         sweep = Sweep(axis, body, padded, sorting=sorting)
         if [a.extent for a in inner[0]] != [a.extent for a in inner[1]]:
             return sweep
-        table = {**table, **dict(zip(*inner, strict=True))}
-        plain = self.units(first.body, table)
-        if settled and self.operands.pipeline.mixed:
-            plain = tuple(map(self._with_bias_mixed_in, plain))
+        plain = self.units(first.body, {**table, **dict(zip(*inner, strict=True))})
         fits = self._fits(axis, plain, body, bool(settled) and self.operands.pipeline.blind)
         return dataclasses.replace(sweep, plain=plain, settled=settled) if fits else sweep
-
-    def _with_bias_mixed_in(self, unit: Unit) -> Unit:
-        if not isinstance(unit, Assign):
-            return unit
-        rule = functools.partial(mix_in_bias, self.kernel)
-        values = build.rewrite(list(unit.values.values()), rule)
-        return Assign(dict(zip(unit.values, values, strict=True)))
 
     def _fits(self, axis: Expr, plain: Sequence[Unit], body: Sequence[Unit], blind: bool) -> bool:
         """True if the plain variant fetches what the other does, but for tiles of masks."""

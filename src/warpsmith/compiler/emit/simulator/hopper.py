@@ -160,20 +160,6 @@ def warpgroup_mma(
     return me.products[-1] if is_async else warpgroup_mma_wait(0, me.products[-1:])
 
 
-def mma_v2(a: Tensor, b: Tensor, acc: Tensor) -> Tensor:
-    """The older product, of operands in registers, which needs no wait."""
-    require(a.dtype is b.dtype, f"mma cannot multiply {a.dtype} by {b.dtype}")
-    return Tensor(acc.dtype.convert(_factor(a) @ _factor(b) + acc.data), acc.dtype)
-
-
-def mma_in_strips(acc: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """Each 16 by 8 block of `a`, times the upper half of that block of `b`, transposed."""
-    require(a.dtype is b.dtype is dtypes.bfloat16, "this mma multiplies bfloat16")
-    left, right = (_factor(x).reshape(-1, 16, x.shape[1] // 8, 8) for x in (a, b))
-    product = (left[:, :, None] * right[:, None, :8]).sum(-1).transpose(0, 1, 3, 2)
-    return Tensor(acc.dtype.convert(product.reshape(acc.shape) + acc.data), acc.dtype)
-
-
 def warpgroup_mma_wait(num_outstanding: int = 0, deps: Sequence[Any] = ()) -> Any:
     me = current()
     require(len(deps), "warpgroup_mma_wait needs deps")

@@ -95,9 +95,6 @@ def inline_asm_elementwise(
             results[0] = getattr(operator, found[1])(*inputs)
         elif statement in ("shl.b32 $0, $2, 16", "and.b32 $1, $2, 0xffff0000"):
             require(pack == 2 and inputs[0].dtype is dtypes.bfloat16, "these widen bfloat16 pairs")
-        elif statement.startswith("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32"):
-            require(pack == 4, "a thread holds four elements of each product")
-            results[0] = hopper.mma_in_strips(*inputs)
         elif statement.startswith("nanosleep"):
             scheduler.nap()
         elif statement == "trap":
@@ -153,7 +150,7 @@ _LAYOUTS = (
     "Auto Blocked Coalesced DistributedLinear DotOperand NVMMADistributed Slice SwizzledShared"
 )
 _HOPPER = _module(
-    hopper.mma_v2, hopper.warpgroup_mma, hopper.warpgroup_mma_wait,
+    hopper.warpgroup_mma, hopper.warpgroup_mma_wait,
     shared.fence_async_shared,
     mbarrier=_module(
         barriers.init, barriers.invalidate, barriers.expect, barriers.arrive, barriers.wait,
