@@ -95,9 +95,8 @@ def test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binar
     assert 0 < code.count("WARPGROUP.DEPBAR") < len(re.findall("[HQ]GMMA", code)) / 2
 
 
-@pytest.mark.parametrize("name", ["causal", "gated_pair_bias"])
-@pytest.mark.slow
-def test_so_do_those_with_no_running_maximum(name, binaries, tmp_path, monkeypatch):
+@pytest.fixture
+def _settled(monkeypatch):
     candidates = Generator.candidates
 
     def settled(self, fused, may_split=True):
@@ -106,9 +105,27 @@ def test_so_do_those_with_no_running_maximum(name, binaries, tmp_path, monkeypat
         return found._replace(promising=chosen or found.promising)
 
     monkeypatch.setattr(Generator, "candidates", settled)
+
+
+@pytest.mark.parametrize("name", ["causal", "gated_pair_bias"])
+@pytest.mark.slow
+@pytest.mark.usefixtures("_settled")
+def test_so_do_those_with_no_running_maximum(name, binaries, tmp_path):
     test_hopper_kernels_compile_without_spills_and_stay_asynchronous(name, binaries, tmp_path)
-    sums_on_tensor_cores = any("mma.sync" in binary.asm["ptx"] for binary in binaries)
+    sums_on_tensor_cores = any("m64n8k16" in binary.asm["ptx"] for binary in binaries)
     assert sums_on_tensor_cores == (name == "gated_pair_bias")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("_settled")
+def test_short_items_compile_with_a_bias_for_each_key():
+    def padded(q, k, v, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    q, k, v = (torch.empty(256, 4, 384, 32, dtype=torch.bfloat16) for _ in range(3))
+    (listing,) = list_model(padded, (q, k, v, q.new_empty(256, 1, 1, 384)), named("h100"))
+    (kernel,) = [kernel for kernel in listing.kernels if kernel.emitter == "hopper"]
+    assert "joined=True" in kernel.schedule and "blind=True" in kernel.schedule
 
 
 @pytest.mark.parametrize("target", ["t4", "b200", "rtx5090", "mi250"])

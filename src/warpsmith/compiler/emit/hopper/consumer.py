@@ -26,6 +26,7 @@ from warpsmith.compiler.schedule.tiles import Assign
 class Consumer(Partition):
     leaves = (*Partition.leaves, "shared")
     step = ""  # the innermost loop's counter
+    launch: int | None = None  # which of the two is being printed, where they are printed apart
 
     def layout(self, dims: Sequence[Expr]) -> str:
         if len(dims) == 2:
@@ -67,7 +68,8 @@ class Consumer(Partition):
         start, short = self.design.ending or (len(units), ())
         launches = {"if redo == 0:": (*units[:start], *short), "else:": units} if short else {}
         if launches and self.design.pipeline.joined and not self.design.pipeline.overlap:
-            for header, own in launches.items():
+            for launch, (header, own) in enumerate(launches.items()):
+                self.launch = launch
                 with self.under(header), self._each_item():
                     self.open_item()
                     self._units(own, None)
@@ -366,6 +368,11 @@ class Consumer(Partition):
             ]
             if start == "1" and not sweep.skips and not sweep.settled:
                 del ranges[0]  # only the last tile overhangs, and it came first
+            # Triton can crash on a load in a loop that it knows to be empty.
+            elif sweep.settled and self.launch == 0 and self.design.pipeline.blind:
+                del ranges[0]
+            elif sweep.settled and self.launch == 1:
+                del ranges[1]
         for first, stop, body, padded in ranges:
             if sweep.plain is not None:
                 need = "need no" if body is sweep.plain else "may need a"
