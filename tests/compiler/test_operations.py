@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from compiler import operations
-from compiler.agreement import EMITTERS, ROUTES, copied, faults_of, from_source
+from compiler.agreement import EMITTERS, ROUTES, compiled, copied, faults_of, from_source
 from compiler.operations import BOOLEANS, FLOAT32, FLOATS, INTEGERS, VIEWS
 
 GROUPS = FLOATS | FLOAT32 | VIEWS | INTEGERS | BOOLEANS
@@ -91,3 +91,16 @@ def test_sizes_of_one_and_zero(group, shape):
     tensors = operations.inputs(torch.float32, *shape)
     expressions = [e for e in GROUPS[group] if runs_in_eager(e, tensors)]
     assert_compiled(expressions, torch.float32, shapes=[shape], routes=["torch"])
+
+
+@pytest.mark.parametrize("beta", [0, 2])
+@pytest.mark.parametrize("operation", [torch.addmm, torch.baddbmm])
+def test_a_product_scaled_by_zero_hides_what_eagers_hides(operation, beta, device):
+    def function(c, a):
+        return operation(c, a, c, beta=beta, alpha=0).tanh() + 1
+
+    ones = torch.ones((2, 8, 8)[operation is torch.addmm :], device=device)
+    inputs = ones, ones * torch.nan
+    fast, backend = compiled(function)
+    torch.testing.assert_close(fast(*inputs), function(*inputs), equal_nan=True)
+    assert any("scaled by zero" in left.reason for left in backend.left)

@@ -38,6 +38,9 @@ def _matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 
 @rule("addmm.default baddbmm.default")
 def _addmm(call: Call, c: Tensor, a: Tensor, b: Tensor, beta: Number, alpha: Number) -> Tensor:
+    if alpha == 0:  # whether a NaN in the factors then shows depends on the library
+        raise Unsupported("its product is scaled by zero")
+
     def body(*at: Expr) -> Expr:
         value = call.apply("mul", _matmul_at(a, b, at), number(alpha, a.dtype))
         # With beta = 0 the added tensor is not read: it may be uninitialised.
