@@ -49,6 +49,10 @@ def float64_by_default():
         torch.set_default_dtype(torch.float32)
 
 
+def kernels_of(backend):
+    return [kernel for region in backend.regions for kernel in region.kernels()]
+
+
 def fallbacks(backend):
     return [k.fallback for region in backend.regions for k in region.kernels() if k.fallback]
 

@@ -7,7 +7,14 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
-from compiler.agreement import assert_agree, assert_like_eager, compiled, copied, faults_of
+from compiler.agreement import (
+    assert_agree,
+    assert_like_eager,
+    compiled,
+    copied,
+    faults_of,
+    kernels_of,
+)
 from compiler.windowed import Layer, forced
 
 import warpsmith
@@ -38,10 +45,6 @@ def device(device):
     if device == "cpu" and shutil.which("c++") is None:
         pytest.skip("needs a C++ compiler")
     return device
-
-
-def kernels_of(backend):
-    return [kernel for region in backend.regions for kernel in region.kernels()]
 
 
 def check(layer, backward, device, emitter="cuda", inputs=None):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from compiler.agreement import assert_agree, compiled, faults_of, from_source
+from compiler.agreement import assert_agree, compiled, faults_of, from_source, kernels_of
 
 from warpsmith.compiler import generate
 from warpsmith.compiler.backend import Backend, Options
@@ -77,10 +77,6 @@ def check(texts, calls, routes=ROUTES, **how):
     assert not faults
     assert not [left for left in backend.left if "cum" in left.operation]
     return backend
-
-
-def kernels_of(backend):
-    return [kernel for region in backend.regions for kernel in region.kernels()]
 
 
 def test_a_scan_and_its_neighbours_are_one_kernel(device, monkeypatch):

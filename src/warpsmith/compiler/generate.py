@@ -64,6 +64,8 @@ class Emitter:
 
     name: ClassVar[str]
     general: ClassVar[bool] = False  # it stays on offer when one before it is named
+    prints_sweeps: ClassVar[bool] = True  # or none are made while it is named
+    runs_on_cpu: ClassVar[bool] = False  # if only in Triton's interpreter
     schedule: ClassVar[type[Schedule]] = Schedule  # a subclass, if it needs fields of its own
     mark: ClassVar[str] = ""  # the field that is set in its schedules alone
 
@@ -126,6 +128,7 @@ class Generator:
             for n, row in enumerate(table)
         ]
         self.offered = [emitter for emitter in self.emitters if emitter.offered]
+        self.wants_sweeps = not name or table[first].prints_sweeps
         self.triton, self.torch = self.emitter(Triton), self.emitter(Torch)
 
     def emitter(self, row: type[Row]) -> Row:
@@ -222,7 +225,7 @@ class Generator:
 class Triton(Emitter):
     """Its schedules are those with no mark."""
 
-    name, general = "triton", True
+    name, general, runs_on_cpu = "triton", True, True
 
     def __init__(self, generator: Generator, offered: bool) -> None:
         super().__init__(generator, offered)
@@ -231,7 +234,7 @@ class Triton(Emitter):
     def join(
         self, stages: list[Fused], outputs: Sequence[Tensor], kept: set[Tensor]
     ) -> list[Fused]:
-        if self.generator.name != "hopper":  # which prints no sweeps
+        if self.generator.wants_sweeps:
             start = picking(stages, kept)
             stages = [*stages[:start], *join_sweeps(stages[start:], outputs, self.sizes)]
         return join_copies(stages)
@@ -315,7 +318,7 @@ class Triton(Emitter):
 class Torch(Emitter):
     """It has one way to run a kernel, so it offers the search nothing."""
 
-    name, general = "torch", True
+    name, general, runs_on_cpu = "torch", True, True
 
     def only_steps(self, fused: Fused, role: str = "") -> list[Step]:
         if isinstance(fused, Sweep):

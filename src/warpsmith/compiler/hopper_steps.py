@@ -46,7 +46,7 @@ def describe(view, box):
 
 
 class Hopper(Emitter):
-    name, mark = "hopper", "pipeline"
+    name, mark, prints_sweeps = "hopper", "pipeline", False
 
     def __init__(self, generator: Generator, offered: bool) -> None:
         super().__init__(generator, offered)

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import enum
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -113,6 +113,16 @@ def span(tensor: torch.Tensor) -> int:
     """How many elements lie from its first to its last, gaps included. It must not be empty."""
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     return 1 + sum((size - 1) * step for size, step in steps)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """No gaps and no overlaps, so that the strides follow from their order."""
+    step = 1
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride != step:
+            return False
+        step *= size
+    return True
 
 
 def bounds(tensor: torch.Tensor) -> tuple[int, int]:

@@ -13,6 +13,7 @@ import torch
 from warpsmith.base import driver, nvrtc
 from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.bound import allocator
+from warpsmith.measure import trees
 
 SOURCE = Path(__file__).with_name("copies.cu")
 SPANS = 16  # in one launch
@@ -21,9 +22,8 @@ DEFINES = {"THREADS": 256, "SHARE": 2**14}
 Span = tuple[Any, Any, int]  # from where, to where, and how many bytes
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether it fills its span, each element once. A copy then keeps its strides."""
-    return not tensor.numel() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+def copies_as_bytes(tensor: torch.Tensor) -> bool:
+    return not tensor.numel() or trees.is_dense(tensor.shape, tensor.stride())
 
 
 class Inward:
@@ -31,7 +31,7 @@ class Inward:
 
     def __init__(self, rooms: Mapping[int, torch.Tensor], device: torch.device) -> None:
         self._rooms = {n: (_thinned(room), 0 in room.stride()) for n, room in rooms.items()}
-        dense = {n: room for n, (room, _) in self._rooms.items() if is_dense(room)}
+        dense = {n: room for n, (room, _) in self._rooms.items() if copies_as_bytes(room)}
         self._rest = [n for n in rooms if n not in dense]
         spans = [(driver.Address(n), room, room.nbytes) for n, room in dense.items()]
         self._launches, self._index = _prepared(spans, device), device.index

@@ -14,7 +14,7 @@ from warpsmith.base.errors import InputError, Unsupported
 from warpsmith.base.modes import vendor_modes
 from warpsmith.measure import trees
 from warpsmith.runtime import capture, lanes, streams
-from warpsmith.runtime.copies import Inward, is_dense
+from warpsmith.runtime.copies import Inward, copies_as_bytes
 from warpsmith.runtime.rehearsal import Passes, Rehearsal, rehearse
 from warpsmith.runtime.results import Results
 from warpsmith.runtime.tracing import Tracer
@@ -87,7 +87,7 @@ class Replay:
         found = list(passes.backward(self._seeds))
         for at, gradient in enumerate(found):
             if gradient is not None and trees.is_plain(gradient):
-                if trees.storage_key(gradient) in seen or not is_dense(gradient):
+                if trees.storage_key(gradient) in seen or not copies_as_bytes(gradient):
                     found[at] = gradient.clone()
                 seen.add(trees.storage_key(gradient))
         return found

@@ -8,7 +8,7 @@ import torch
 
 from warpsmith.base.errors import Unsupported
 from warpsmith.measure import trees
-from warpsmith.runtime.copies import Outward, is_dense
+from warpsmith.runtime.copies import Outward, copies_as_bytes
 
 
 class Results:
@@ -26,7 +26,7 @@ class Results:
         for at, tensor in self._fresh(values, args, device):
             groups[trees.storage_key(tensor) if tensor.numel() else at].append((at, tensor.data))
         for (at, tensor), *others in groups.values():
-            if others or not is_dense(tensor):
+            if others or not copies_as_bytes(tensor):
                 self._shared.append((tensor.untyped_storage(), [(at, tensor), *others]))
                 self.aliased.update([at, *dict(others)] if others else ())
             else:

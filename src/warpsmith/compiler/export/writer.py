@@ -14,6 +14,7 @@ from warpsmith.base.errors import Unsupported
 from warpsmith.compiler.backend import Backend
 from warpsmith.compiler.compiled import Compiled
 from warpsmith.compiler.emit.standalone import Launcher, Parts
+from warpsmith.compiler.emitters import EMITTERS
 from warpsmith.compiler.export import recurrent, support
 from warpsmith.compiler.export.capture import Captured
 from warpsmith.compiler.export.names import apart
@@ -167,6 +168,7 @@ def subclass(
     parts.add(f"INPUT_FORMS = {Printer({}).value(support.form_of(original.inputs))}")
     parts.add(f"TRAINING_MODES = {f'[True] * {len(modes)}' if all(modes) else modes}")
     first = next(iter(trees.tensors(list(original.inputs), "inputs")), "next(self.parameters())")
+    on_cpu = [row.name for row in EMITTERS if row.runs_on_cpu]
     text = _CLASS.format(
         name=name,
         base=base,
@@ -175,7 +177,7 @@ def subclass(
         tf32=forward.tf32,
         device=f"{first}.device",
         capability=target.capability,
-        interpretable=not replay and all(k.emitter in ("triton", "torch") for k in forward.kernels),
+        interpretable=not replay and all(k.emitter in on_cpu for k in forward.kernels),
         call="replayed(fused_forward, self, inputs, device, modules, vendor_modes())"
         if replay
         else "fused_forward(self, inputs, device)",

@@ -16,9 +16,9 @@ class Op:
     predicate: bool = False
 
 
-def _named(arity: int, names: str, predicate: bool = False) -> dict[str, Op]:
+def _named(arity: int, names: str) -> dict[str, Op]:
     slots = ", ".join(f"{{{n}}}" for n in range(arity))
-    return {name: Op(arity, f"torch.{name}({slots})", predicate) for name in names.split()}
+    return {name: Op(arity, f"torch.{name}({slots})") for name in names.split()}
 
 
 OPS: dict[str, Op] = {

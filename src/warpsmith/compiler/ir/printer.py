@@ -85,11 +85,11 @@ def signature(tensor: Tensor) -> str:
     return f"{tensor.name}: {dtype_name(tensor.dtype)}[{', '.join(map(show, tensor.shape))}]"
 
 
-def show_program(program: Program, sources: bool = True) -> str:
+def show_program(program: Program) -> str:
     lines = [f"input {signature(tensor)}" for tensor in program.inputs]
     for definition in program.definitions:
         left = f"{definition.tensor.name}[{', '.join(axis.value for axis in definition.axes)}]"
-        note = f"  # {definition.source}" if sources and definition.source else ""
+        note = f"  # {definition.source}" if definition.source else ""
         lines.append(f"{left} = {show(definition.body)}{note}")
     return "\n".join([*lines, *(f"output {signature(tensor)}" for tensor in program.outputs)])
 

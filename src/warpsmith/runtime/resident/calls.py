@@ -116,16 +116,6 @@ def is_carried(role: Role, value: Any) -> bool:
     return role == Role.NUMBER and type(value) in (int, float)
 
 
-def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """No gaps and no overlaps, so that the strides follow from their order."""
-    step = 1
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride != step:
-            return False
-        step *= size
-    return True
-
-
 def overlaps_unsafely(written: torch.Tensor, other: torch.Tensor) -> bool:
     """The very same view is safe: a thread reads an element before it writes it."""
     a, b = address_of(written), address_of(other)
@@ -161,7 +151,7 @@ class Described:
 
     def add_tensor(self, x: torch.Tensor) -> None:
         shape, strides = x.shape, x.stride()
-        dense, rising = is_dense(shape, strides), sorted(strides)
+        dense, rising = trees.is_dense(shape, strides), sorted(strides)
         order = (rising.index(stride) if stride else -1 for stride in strides)
         self.signature.append((x.dtype, dense, *map(self.size_number, shape), *order))
         self.words += [address_of(x), *(() if dense else strides)]

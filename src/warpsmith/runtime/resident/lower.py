@@ -23,6 +23,7 @@ from warpsmith.compiler.ir.nodes import INDEX, Expr, Tensor, compute_dtype, find
 from warpsmith.compiler.ir.ops import DIVISIONS
 from warpsmith.compiler.ir.program import Builder, Definition, closure
 from warpsmith.compiler.ir.shapes import flat_position, unflatten
+from warpsmith.measure import trees
 from warpsmith.runtime.resident import calls, layout
 from warpsmith.runtime.resident.calls import Kind, Operation, Role
 from warpsmith.runtime.resident.work import Loop, Reduction, Store, Work, element, memory
@@ -99,7 +100,7 @@ def plan(op: Operation, values: Sequence[Any], results: Sequence[Any], on: torch
         fresh = [
             Result(x.dtype, (*map(lowering.sizes.place, x.shape),), _order(x)) for x in results
         ]
-        if not all(calls.is_dense(x.shape, x.stride()) for x in results):
+        if not all(trees.is_dense(x.shape, x.stride()) for x in results):
             raise Unsupported("a result with gaps")
     made = _define(op, lowering, operands, values, [*map(lowering.describe, results)])
     work = lowering.work(made, targets)
@@ -211,7 +212,7 @@ class _Lowering:
     def place(self, name: str, x: torch.Tensor) -> _Placed:
         address, order = memory(name, x.dtype), _order(x)
         self.parameters.append(address)
-        if calls.is_dense(x.shape, x.stride()):
+        if trees.is_dense(x.shape, x.stride()):
             strides, step = [build.ZERO] * x.dim(), build.ONE
             for dim in order:
                 strides[dim], step = step, build.mul(step, self.sizes.size(x.shape[dim]))

@@ -48,8 +48,7 @@ class Settled:
 
     @property
     def guess(self) -> float:
-        """A reference for which no score has been looked at."""
-        return BLIND_EXPONENT / self.scale
+        return _guess(self.scale)
 
     @property
     def in_range(self) -> Expr:
@@ -108,7 +107,7 @@ def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], blind: bool) 
     if total is None:
         raise Unsupported("no sum of weights would show their size")
     kept = {var: value for var, value in values.items() if var is not peak}
-    still = build.const(BLIND_EXPONENT / scale) if blind else peak
+    still = build.const(_guess(scale)) if blind else peak
     steps = build.replace(list(kept.values()), {repair: build.const(1.0), values[peak]: still})
     loop = dataclasses.replace(loop, body=(*before, Assign(dict(zip(kept, steps, strict=True)))))
     settled = Settled(loop, peak, scale, total, tuple(sums))
@@ -119,6 +118,11 @@ def settle(kernel: Kernel, loop: Loop, after: Sequence[Statement], blind: bool) 
     weighted = all(term.op == "dot" and terms[total].args[1] in term.args for term in others)
     averages = bool(others) and weighted and not _shows(settled, results, 0.0)
     return dataclasses.replace(settled, averages=averages)
+
+
+def _guess(scale: float) -> float:
+    """A reference for which no score has been looked at."""
+    return BLIND_EXPONENT / scale
 
 
 def _computing(body: Sequence[Statement]) -> list[Statement]:
