@@ -251,6 +251,21 @@ def test_the_caller_may_be_in_inference_mode_or_autocast(context):
         assert not verifier.check(lambda x: x @ model.weight.T)
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_traced_autocast_block_is_widened_quietly_and_ends(device):
+    def block(x):  # as a graph spells it
+        mode = torch.amp.autocast_mode._enter_autocast(device, torch.bfloat16, True, False)
+        y = x @ x
+        torch.amp.autocast_mode._exit_autocast(mode)
+        return y
+
+    verifier = Verifier(block, (torch.randn(16, 16, device=device),))
+    verdict = verifier.check(block)
+    assert verdict and verdict.truth == "float64" and verdict.eager_error > 1e-4
+    assert not verifier.check(lambda x: block(x) * 1.1)
+    assert not torch.is_autocast_enabled(device)
+
+
 def test_a_program_that_refuses_other_inputs_is_judged_on_the_example():
     a = torch.randn(6, 6)
     verdict = verify(torch.linalg.cholesky, torch.linalg.cholesky, (a @ a.T + torch.eye(6),))

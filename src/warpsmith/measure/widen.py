@@ -143,6 +143,8 @@ class Widened(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "").partition(".")[0]
+        if name in ("_enter_autocast", "_exit_autocast"):  # the guard below would undo an exit
+            return func(*args, **kwargs)
         named = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype)]
         if name == "view" and named and {args[0].dtype, named[0]} & {self.wide, *self._dtypes}:
             raise Unsupported("it reinterprets the bits of floats")
