@@ -47,6 +47,13 @@ def test_nan_and_infinity_must_be_where_eager_has_them(given, got):
     assert "NaN or infinity" in compare(eager.double(), eager, candidate).reason
 
 
+def test_the_reason_says_when_the_nans_are_eagers():
+    eager, candidate = torch.tensor([torch.nan, torch.nan, 1]), torch.tensor([torch.nan, 0, 1])
+    reason = compare(eager.double(), eager, candidate).reason
+    assert "eager itself gives 2 NaNs, and the candidate 1" in reason
+    assert "itself" not in compare(torch.ones(3).double(), torch.ones(3), candidate).reason
+
+
 def test_shapes_dtypes_and_integers_must_match():
     x = torch.arange(6) + 2**60
     assert compare(x, x, x.clone())

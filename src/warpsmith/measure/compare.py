@@ -132,6 +132,7 @@ class _Side:
     tail: float = 0.0  # the largest error, relative to its element or to a typical one
     largest: float = 0.0  # the largest absolute error
     wrong: int = 0  # integers that differ; misplaced NaN and infinities
+    nans: int = 0
 
 
 @dataclass
@@ -208,13 +209,22 @@ class Pool:
             words = f"is wrong in {wrong} of {self.count} places, and eager in {eager_wrong}"
             return wrong / max(2 * eager_wrong, 0.5), words
         if wrong > eager_wrong:
-            return math.inf, f"differs from eager in {wrong} places of NaN or infinity"
+            return (
+                math.inf,
+                f"differs from eager in {wrong} places of NaN or infinity{self._nans()}",
+            )
         if len(self.draws) >= MOST_DRAWS and self._erratic():
             singles = [Pool(self.name, self.slack, draws=[draw]).assess() for draw in self.draws]
             return sorted(singles)[len(singles) // 2]
         by_norm = _against("an error", norm, eager_norm, self.slack)
         by_tail = _against("a worst element's error", tail, eager_tail, _TAIL_SLACK * self.slack)
         return by_norm if by_norm[0] > 1 or by_tail[0] <= 1 else by_tail
+
+    def _nans(self) -> str:
+        """The user may not know that their own program makes some."""
+        theirs = sum(draw.eager.nans for draw in self.draws)
+        ours = sum(draw.candidate.nans for draw in self.draws)
+        return f" (eager itself gives {theirs} NaNs, and the candidate {ours})" if theirs else ""
 
     def _erratic(self) -> bool:
         """Near a pole eager's own error leaps from draw to draw. One draw then decides any pooled
@@ -289,6 +299,8 @@ def _measure(
             kinds = [_kind(part) for part in (true.to(eager.dtype).double(), given, got)]
             draw.eager.wrong += int((kinds[1] != kinds[0]).sum())
             draw.candidate.wrong += int(((kinds[2] != kinds[0]) & (kinds[2] != kinds[1])).sum())
+            draw.eager.nans += int(given.isnan().sum())
+            draw.candidate.nans += int(got.isnan().sum())
             true = torch.where(true.abs() <= largest, true, given)
         size = true.abs().clamp_(min=draw.typical)
         for side, values in ((draw.eager, given), (draw.candidate, got)):
