@@ -5,6 +5,7 @@ import gzip
 import inspect
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +18,9 @@ from warpsmith.analysis import ceilings, live, region_work, roofline
 from warpsmith.analysis.diagnose import diagnose_files
 from warpsmith.analysis.operations import Tree
 from warpsmith.analysis.trace import files
+from warpsmith.base.errors import InputError
+from warpsmith.programs import loader
+from warpsmith.programs.request import Request
 from warpsmith.report.profile import Ceilings, OperationRecord
 
 
@@ -227,6 +231,43 @@ def test_ceilings_are_measured_once(monkeypatch, device):
     assert ceilings.measure(torch.device(device), units) == first
     assert set(first.flops_per_second) == {"float32", *units}
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize(("flops", "kept"), [(3e3, 1e9), (5e3, 2e10)])
+def test_ceilings_that_an_operation_far_exceeds_are_measured_again(
+    monkeypatch, tmp_path, flops, kept
+):
+    monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(ceilings._STREAM_BYTES, "cpu", 2**16)
+    cpu = torch.device("cpu")
+    monkeypatch.setattr(ceilings, "_arithmetic", lambda *_: 1e9)
+    ceilings.measure(cpu)
+    monkeypatch.setattr(ceilings, "_arithmetic", lambda *_: 2e10)
+    row = roofline.Counted(OperationRecord("mm", time_us=1.0, flops=flops), "float32")
+    assert ceilings.under(cpu, [row]).flops_per_second == {"float32": kept}
+    assert ceilings.measure(cpu).flops_per_second == {"float32": kept}
+
+
+def test_on_a_cpu_the_findings_are_shares_of_the_step_that_is_reported():
+    report = warpsmith.profile(lambda x: (x @ x).sum().item(), (torch.randn(64, 64),))
+    assert report.findings
+    for found in report.findings:
+        assert found.stake_us == pytest.approx(found.share * report.step_us)
+
+
+def test_an_exported_program_is_not_traced_to_the_loader(tmp_path):
+    exported = torch.export.export(nn.Linear(8, 8), (torch.randn(4, 8),))
+    torch.export.save(exported, tmp_path / "net.pt2")
+    loaded = loader.load(str(tmp_path / "net.pt2"), Request(torch.device("cpu")))
+    operations = warpsmith.profile(loaded.model, loaded.inputs).operations
+    assert operations and not any("files.py" in row.source for row in operations)
+
+
+@pytest.mark.parametrize("name", ["hf:gpt2", "timm:resnet18", "net.py", Path("NET.PT2")])
+def test_a_programs_name_is_not_taken_for_a_tree_model(name):
+    for call in (warpsmith.profile, warpsmith.optimize, warpsmith.advise):
+        with pytest.raises(InputError, match=r"pass the model itself, not .* on the command line"):
+            call(name, (torch.ones(2),))
 
 
 @pytest.mark.parametrize("setting", ["medium", "highest"])

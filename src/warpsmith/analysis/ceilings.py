@@ -4,12 +4,13 @@ import contextlib
 import functools
 import math
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from warpsmith.analysis import cores
+from warpsmith.analysis.roofline import Counted
 from warpsmith.base import cache
 from warpsmith.measure import memory, state
 from warpsmith.measure.timing import time_interleaved
@@ -19,11 +20,26 @@ _KIND, _VERSION = "ceilings", "1"
 _UNITS = ("float64", "float32", "tf32", "bfloat16", "float16")
 _SECONDS = 0.15  # of timing, for one figure
 _PRODUCT_MS = 10.0  # a product grows until it takes this long
+_FAR_ABOVE = 4  # times a ceiling: more than a better algorithm explains
 _STREAM_BYTES = {"cuda": 2**30, "cpu": 2**27}  # of one buffer, so that two exceed the caches
 _LARGEST_SIDE = {"cuda": 8192, "cpu": 2048}
 
 
-def measure(device: torch.device, units: Iterable[str] = ("float32",)) -> Ceilings:
+def under(device: torch.device, tallied: Sequence[Counted]) -> Ceilings:
+    """Those that these rows need. Where a row is far above one, a busy machine measured them."""
+    units = {row.unit for row in tallied}
+    found = measure(device, units)
+    for row in tallied:
+        record, rate = row.record, found.flops_per_second.get(row.unit, math.inf)
+        done = 0 if record.flops_at_most else record.flops or 0
+        if record.time_us and 1e6 * done / record.time_us > _FAR_ABOVE * rate:
+            return measure(device, units, again=True)
+    return found
+
+
+def measure(
+    device: torch.device, units: Iterable[str] = ("float32",), again: bool = False
+) -> Ceilings:
     """`units` are dtypes or "tf32". One whose products PyTorch cannot time here is left out."""
     name = device_name(device)
     identity = [_VERSION, name, str(torch.__version__)]
@@ -33,7 +49,7 @@ def measure(device: torch.device, units: Iterable[str] = ("float32",)) -> Ceilin
     def cached(figure: str, how: Callable[[torch.device], float]) -> float:
         key = cache.digest(*identity, figure)
         with cache.lock(_KIND, key):
-            if (value := cache.read(_KIND, key)) is None:
+            if again or (value := cache.read(_KIND, key)) is None:
                 with state.random_state_kept(), torch.no_grad(), torch._C._DisableAutocast():
                     value = how(device)
                 memory.release()

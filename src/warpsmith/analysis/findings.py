@@ -29,6 +29,8 @@ def _at_stake(report: ProfileReport, reported: Collection[str]) -> stakes.Stakes
     if report.step_us:
         slowed = [cause.name for cause in causes.in_turn() if cause.paced_by_host]
         stakes.take(at_stake, slowed, stakes.whole(at_stake) - report.step_us)
+        if not report.has_device:  # the recorded steps ran at another pace than the timed ones
+            stakes.scale(at_stake, report.step_us)
     for cause in causes.in_turn():
         if cause.reassign:
             cause.reassign(at_stake, report)

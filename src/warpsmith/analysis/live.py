@@ -56,7 +56,7 @@ def profile(
             step = step_of(program, inputs, training, report.program)
             given = (program, inputs)
             trace, tallied, device = _record(report, given, step, steps, exported, tracing)
-        report.ceilings = ceilings.measure(device, {row.unit for row in tallied})
+        report.ceilings = ceilings.under(device, tallied)
         report.device = report.ceilings.device
         roofline.attach(report, tallied)
         if path:

@@ -78,6 +78,14 @@ def take(stakes: Stakes, causes: Iterable[str], time: float, busy: bool = False)
     return taken
 
 
+def scale(stakes: Stakes, total: float) -> None:
+    """Make them add up to `total`, in proportion."""
+    factor = total / (whole(stakes) or total)
+    for stake in stakes.values():
+        stake.idle_us *= factor
+        stake.busy_us *= factor
+
+
 def _use_counted_work(stakes: Stakes, report: ProfileReport) -> None:
     """Bounds that rest on counted work take the place of those guessed from names."""
     traced = sum(stakes[cause].busy_us for cause in BOUNDS.values())

@@ -188,7 +188,8 @@ def _is_region(code: CodeType) -> bool:
 def _is_users(file: str) -> bool:
     """Libraries of models count as the user's; PyTorch, Python and generated code do not."""
     if file.startswith(_PACKAGE):
-        return file.startswith(os.path.join(_PACKAGE, "programs"))
+        built_in = file.startswith(os.path.join(_PACKAGE, "programs"))
+        return built_in and os.path.basename(file) != "files.py"  # which only wraps an export
     if file.startswith(("<frozen", "<eval_with_key", os.path.dirname(torch.__file__) + os.sep)):
         return False
     if "-packages" in file:

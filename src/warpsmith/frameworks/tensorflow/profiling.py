@@ -235,7 +235,7 @@ def _judge(report: ProfileReport, tallied: list[roofline.Counted], on_gpu: bool)
         report.notes.append("Operations have no bounds: PyTorch measures those, and sees no GPU.")
     else:
         device = torch.device("cuda") if on_gpu else _HOST
-        report.ceilings = ceilings.measure(device, {row.unit for row in tallied})
+        report.ceilings = ceilings.under(device, tallied)
     report.device = report.ceilings.device if report.ceilings else examples.gpu()
     roofline.attach(report, tallied)
 
