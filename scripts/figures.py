@@ -1,8 +1,8 @@
 """Rewrite the figures in docs/benchmarks.md, and draw its pictures, from saved results.
 
-Give it files from `warpsmith bench -o FILE`, as FILE@COMMIT where they were measured at different
-commits. A row in a later file replaces the same row in an earlier one. A table for which the files
-hold nothing is left as it is; any other is rewritten whole.
+Those are the files of `warpsmith bench -o FILE` in docs/results/COMMIT. To try others, name them,
+as FILE@COMMIT where they were measured at different commits. A row in a later file replaces the
+same row in an earlier one. A table for which the files hold nothing is left as it is.
 """
 
 import argparse
@@ -28,6 +28,7 @@ from warpsmith.bench.studies import STUDIES  # noqa: E402
 from warpsmith.bench.suite import GROUPS  # noqa: E402
 
 PICTURE, CURVE = "lengths.svg", "serving.svg"
+RESULTS = ROOT / "docs" / "results"
 LIBRARIES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN"}
 
 Measured = list[tuple[Row, "Run"]]
@@ -48,6 +49,10 @@ class Run:
         if report.settings.small or (report.settings.device == "cpu" and not only_studies):
             raise InputError(f"the page quotes runs on a GPU at full size, and {path} is not one")
         return Run(report, own or commit or head_commit())
+
+
+def saved_runs() -> list[Run]:
+    return [Run.read(str(path), path.parent.name) for path in sorted(RESULTS.glob("*/*.json"))]
 
 
 def latest(runs: Sequence[Run], rows_of: Callable[[BenchReport], Iterable[Row]]) -> Measured:
@@ -257,12 +262,12 @@ def head_commit() -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="+", metavar="FILE[@COMMIT]")
+    parser.add_argument("results", nargs="*", metavar="FILE[@COMMIT]")
     parser.add_argument("--commit", help="for the files that name none; by default HEAD")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
     options = parser.parse_args(arguments)
     try:
-        runs = [Run.read(argument, options.commit) for argument in options.results]
+        runs = [Run.read(argument, options.commit) for argument in options.results] or saved_runs()
         found = sections(runs, options.page.with_name(PICTURE))
         page = options.page.read_text("utf-8")
         for name, body in found.items():

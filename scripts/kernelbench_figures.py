@@ -21,6 +21,14 @@ from warpsmith.report.record import from_data
 from warpsmith.report.terminal import markdown_table
 
 Row = dict[str, str]
+TITLE = "# warpsmith kernelbench: format 1"
+
+
+def saved_rows(path: Path) -> list[Row]:
+    title, *lines = path.read_text("utf-8").splitlines() or [""]
+    if title != TITLE:
+        raise InputError(f"{path} does not start with {TITLE!r}")
+    return list(csv.DictReader(lines))
 
 
 def rows_of(folder: Path, commit: str) -> Iterator[Row]:
@@ -78,13 +86,13 @@ def section(rows: Sequence[Row]) -> str:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("folders", nargs="*", type=Path, metavar="RUN")
     parser.add_argument("--commit", help="that they were solved at; by default HEAD")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "benchmarks.md")
     options = parser.parse_args(arguments)
     saved = options.page.with_name("kernelbench.csv")
     try:
-        rows = [*csv.DictReader(saved.read_text("utf-8").splitlines())] if saved.exists() else []
+        rows = saved_rows(saved) if saved.exists() else []
         for folder in options.folders:
             rows += rows_of(folder, options.commit or head_commit())
         latest = {(int(row["level"]), int(row["problem"])): row for row in rows}
@@ -92,6 +100,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise InputError("the folders hold no strict verdict")
         page = replaced(options.page.read_text("utf-8"), "kernelbench", section(rows))
         with saved.open("w", encoding="utf-8", newline="") as file:
+            print(TITLE, file=file)
             writer = csv.DictWriter(file, rows[0], lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
