@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from built_traces import Run, write
+from built_traces import Run, event, write
 from torch import nn
 
 import warpsmith
@@ -222,6 +222,27 @@ def test_bounds(operations, moved, bound, distance):
     device = Ceilings("a GPU", 1e9, {"float32": 1e12}, launch_us=5, kernel_us=2)
     (judged,) = roofline.judge([roofline.Counted(row, "float32")], device)
     assert (judged.bound, judged.distance) == (bound, distance and pytest.approx(distance))
+
+
+@pytest.mark.parametrize(
+    ("spans", "time_us", "bound"),
+    [
+        ([(0, 100)], 100, "memory"),
+        ([(0, 15)], 15, "launch"),
+        ([(20 * n, 10) for n in range(10)], 100, "launch"),
+        ([(30, 100), (0, 80), (10, 20), (200, 5)], 135, "memory"),  # side by side
+    ],
+)
+def test_an_operation_with_little_work_is_judged_by_its_kernels(tmp_path, spans, time_us, bound):
+    shapes = {"Input Dims": [[100], [100]], "Input type": ["float"] * 2}
+    events = [event("cpu_op", "aten::mul", 0, 50, **shapes)]
+    for n, (start, length) in enumerate(spans, 1):
+        events.append(event("cuda_runtime", "cudaLaunchKernel", 2 * n, 1, correlation=n))
+        events.append(event("kernel", "multiply", 1000 + start, length, n, correlation=n))
+    tallied = roofline.tally(Tree(files.read(write(tmp_path / "trace.json", events))))
+    device = Ceilings("a GPU", 1e12, {"float32": 1e13}, launch_us=5, kernel_us=2)
+    (row,) = roofline.judge(tallied, device)
+    assert (row.time_us, row.bound) == (time_us, bound)
 
 
 def test_ceilings_are_measured_once(monkeypatch, device):

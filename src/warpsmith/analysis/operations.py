@@ -6,6 +6,7 @@ has a rule in `work` takes everything inside it. On a device, its time is that o
 
 import functools
 import marshal
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,13 @@ class Operation:
     whole: bool = True  # False for time that is in the row's event but in no operation
     events: int = 0  # on a CPU, the operators that it is made of
     kernels: list[tuple[str, float]] = field(default_factory=list)
+    busy_until: float = -math.inf
+
+    def add_kernel(self, name: str, start: float, end: float) -> None:
+        """In the order of their starts. A library may run several at once, on its own streams."""
+        self.time_us += max(end - max(start, self.busy_until), 0.0)
+        self.busy_until = max(self.busy_until, end)
+        self.kernels.append((name, end - start))
 
 
 class Tree:
@@ -103,7 +111,7 @@ class Tree:
         owners = dict(self._owners(set(launchers)))
         found: list[Operation] = []
         for row, launcher in zip(rows.tolist(), launchers):
-            kernel, time = trace.names[trace.name[row]], float(trace.end[row] - trace.start[row])
+            kernel = trace.names[trace.name[row]]
             operation = owners.get(launcher) or Operation(-1, "", whole=False)
             if not operation.whole:
                 operation = Operation(
@@ -111,8 +119,7 @@ class Tree:
                 )
             if not operation.kernels:
                 found.append(operation)
-            operation.time_us += time
-            operation.kernels.append((kernel, time))
+            operation.add_kernel(kernel, float(trace.start[row]), float(trace.end[row]))
         return sorted(found, key=lambda operation: operation.row)
 
     def _owners(self, busy: set[int]) -> Iterator[tuple[int, Operation]]:

@@ -12,6 +12,7 @@ from warpsmith.report.terminal import short
 
 MOST_ROWS = 5000
 _MOST_KERNELS = 8  # that a row names
+_LONG_KERNEL = 4  # times what the host takes to launch one
 _SURE_SHARE = 0.5  # of the bandwidth: with unknown arithmetic, less says nothing of the bound
 _NAMED_SHARE = 0.9  # of a convolution's backward time, in kernels whose names tell their path
 _MANY_EVENTS, _MOST_DISCOUNT = 100, 0.9
@@ -47,6 +48,7 @@ class Counted:
 
     record: OperationRecord
     unit: str
+    launches: float = 0.0  # of kernels, in a step
 
 
 def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Counted]:
@@ -69,6 +71,7 @@ def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Co
             if key not in groups:
                 groups[key] = Counted(OperationRecord(*key[:6], calls=0), unit)
             _add(groups[key].record, operation, part, share, done)
+            groups[key].launches += len(operation.kernels) / steps
     for row in (counted.record for counted in groups.values()):
         row.calls, row.time_us = max(round(row.calls / steps), 1), row.time_us / steps
         if row.bytes is not None:
@@ -89,7 +92,7 @@ def judge(tallied: Sequence[Counted], ceilings: Ceilings | None) -> list[Operati
     for row in (it.record for it in tallied if it.record.time_us):
         row.bytes_per_second = None if row.bytes is None else 1e6 * row.bytes / row.time_us
         row.flops_per_second = None if row.flops is None else 1e6 * row.flops / row.time_us
-    rows = [_judged(it.record, it.unit, ceilings) if ceilings else it.record for it in tallied]
+    rows = [_judged(it, ceilings) if ceilings else it.record for it in tallied]
     rest: dict[tuple[Bound, Pass], OperationRecord] = {}
     for row in rows[MOST_ROWS:]:
         blank = OperationRecord("other operations", row.path, calls=0, bound=row.bound)
@@ -137,7 +140,8 @@ def _some_names(rows: Sequence[OperationRecord]) -> str:
     return ", ".join(list(dict.fromkeys(short(row.name, 60) for row in rows))[:3])
 
 
-def _judged(row: OperationRecord, unit: str, ceilings: Ceilings) -> OperationRecord:
+def _judged(counted: Counted, ceilings: Ceilings) -> OperationRecord:
+    row, unit = counted.record, counted.unit
     if row.bytes is None or not row.time_us:
         return row
     rate = ceilings.flops_per_second.get(unit)
@@ -146,6 +150,8 @@ def _judged(row: OperationRecord, unit: str, ceilings: Ceilings) -> OperationRec
         "memory": 1e6 * row.bytes / ceilings.bytes_per_second,
         "compute": 1e6 * (row.flops or 0.0) / rate if rate else 0.0,
     }
+    if row.bytes and 0 < counted.launches * ceilings.launch_us * _LONG_KERNEL < row.time_us:
+        times["launch"] = 0.0  # its kernels are slow, and a quicker launch would not help
     bound = max(times, key=times.__getitem__)
     if (row.flops is None or (row.flops and not rate)) and times[bound] < _SURE_SHARE * row.time_us:
         return row
