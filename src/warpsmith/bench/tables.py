@@ -34,7 +34,7 @@ def remarks(rows: Sequence[Row]) -> list[str]:
     """Why figures are missing or in doubt. A reason that several rows share is given once."""
     places = collections.defaultdict(list)
     for row in rows:
-        for remark in _remarks(row):
+        for remark in dict.fromkeys(_remarks(row)):
             places[remark].append(row.name)
     return [
         remark if len(names) == len(rows) else f"{remark} ({_some(names)})"
