@@ -45,10 +45,13 @@ class Run:
         if not at or Path(argument).exists():
             path, own = argument, ""
         report = BenchReport.read(Path(path))
-        only_studies = report.studies and not (report.rows or report.lengths)
-        if report.settings.small or (report.settings.device == "cpu" and not only_studies):
-            raise InputError(f"the page quotes runs on a GPU at full size, and {path} is not one")
+        if report.settings.small:
+            raise InputError(f"the page quotes runs at full size, and {path} is not one")
         return Run(report, own or commit or head_commit())
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.report.settings.device == "cpu"
 
 
 def saved_runs() -> list[Run]:
@@ -203,26 +206,29 @@ def studies(runs: Sequence[Run], curve: Path) -> dict[str, str]:
     found: dict[str, str] = {}
     climbed: dict[str, tuple[ladders.Ladder, Run]] = {}
     for run in runs:
-        on_cpu = run.report.settings.device == "cpu"
         for name, study in run.report.studies.items():
             origins, shown = [(Row(name), run)], []
             if name == ladders.NAME:
                 climbed |= {ladder.name: (ladder, run) for ladder in study.ladders}
                 origins = [(Row(ladder.name), origin) for ladder, origin in climbed.values()]
                 study = ladders.Study.of(ladder for ladder, _ in climbed.values())
-            elif name == serving.NAME and not on_cpu:
+            elif name == serving.NAME and not run.on_cpu:
                 if not study.points:
                     continue
                 plot.draw(dataclasses.replace(run.report, lengths=None), curve)
                 shown = [f"![Time to first token against cores]({CURVE})"]
             if tabulate := STUDIES[name].markdown:
                 parts = caption(origins), *shown, tabulate(study)
-                found[name + " on a CPU" * on_cpu] = "\n\n".join(parts)
+                found[name + " on a CPU" * run.on_cpu] = "\n\n".join(parts)
     return found
 
 
 def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
     found = studies(runs, picture.with_name(CURVE))
+    if measured := latest([run for run in runs if run.on_cpu], lambda report: report.rows):
+        shown = launches([row for row, _ in measured])
+        found["workloads on a CPU"] = f"{caption(measured)}\n\n{shown}"
+    runs = [run for run in runs if not run.on_cpu]
     rows = latest(runs, lambda report: report.rows)
     order = [name for group in GROUPS.values() for name in group]
     rows.sort(key=lambda pair: order.index(pair[0].name) if pair[0].name in order else len(order))
