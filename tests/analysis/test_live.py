@@ -196,7 +196,8 @@ def test_kernels_go_to_the_operation_that_launched_them(tmp_path):
     kernel("triton_poi_fused_add_0", 61, 7), kernel("handwritten", 70, 9)
     kernel("ncclDevKernel_AllReduce", 80, 1000)
     (tmp_path / "trace.json").write_text(json.dumps(events))
-    rows = roofline.judge(roofline.tally(Tree(files.read(tmp_path / "trace.json"))), None)
+    tallied = roofline.tally(Tree(files.read(tmp_path / "trace.json")))
+    rows = roofline.judge(tallied, None)
     assert [(row.name, row.path, row.time_us, row.flops, row.bytes) for row in rows] == [
         ("aten::convolution_backward", "weight gradient", 300, 384, 4 * (64 + 80 + 12)),
         ("aten::convolution_backward", "input gradient", 100, 384, 4 * (64 + 80 + 12)),
@@ -204,6 +205,7 @@ def test_kernels_go_to_the_operation_that_launched_them(tmp_path):
         ("handwritten", "forward", 9, None, None),
         ("triton_poi_fused_add_0", "forward", 7, 100, 800),
     ]
+    assert [counted.launches for counted in tallied] == [1.5, 0.5, 2, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -254,19 +256,22 @@ def test_ceilings_are_measured_once(monkeypatch, device):
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
-@pytest.mark.parametrize(("flops", "kept"), [(3e3, 1e9), (5e3, 2e10)])
+@pytest.mark.parametrize(
+    ("flops", "second", "kept"), [(3e3, 2e10, 1e9), (5e3, 2e10, 2e10), (5e3, 1e8, 1e9)]
+)
 def test_ceilings_that_an_operation_far_exceeds_are_measured_again(
-    monkeypatch, tmp_path, flops, kept
+    monkeypatch, tmp_path, flops, second, kept
 ):
     monkeypatch.setenv("WARPSMITH_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(ceilings._STREAM_BYTES, "cpu", 2**16)
-    cpu = torch.device("cpu")
-    monkeypatch.setattr(ceilings, "_arithmetic", lambda *_: 1e9)
-    ceilings.measure(cpu)
-    monkeypatch.setattr(ceilings, "_arithmetic", lambda *_: 2e10)
+    monkeypatch.setattr(ceilings, "_repeated", set())
+    cpu, rates = torch.device("cpu"), iter([1e9, second, 1e12])
+    monkeypatch.setattr(ceilings, "_arithmetic", lambda *_: next(rates))
+    first = ceilings.measure(cpu)
     row = roofline.Counted(OperationRecord("mm", time_us=1.0, flops=flops), "float32")
-    assert ceilings.under(cpu, [row]).flops_per_second == {"float32": kept}
-    assert ceilings.measure(cpu).flops_per_second == {"float32": kept}
+    for found in (ceilings.under(cpu, [row]), ceilings.under(cpu, [row]), ceilings.measure(cpu)):
+        assert found.flops_per_second == {"float32": kept}
+        assert found.launch_us <= first.launch_us
 
 
 def test_on_a_cpu_the_findings_are_shares_of_the_step_that_is_reported():

@@ -23,10 +23,12 @@ _PRODUCT_MS = 10.0  # a product grows until it takes this long
 _FAR_ABOVE = 4  # times a ceiling: more than a better algorithm explains
 _STREAM_BYTES = {"cuda": 2**30, "cpu": 2**27}  # of one buffer, so that two exceed the caches
 _LARGEST_SIDE = {"cuda": 8192, "cpu": 2048}
+_Best = Callable[[float, float], float]
+_repeated: set[str] = set()  # once in a process will do: a count of work may be too high instead
 
 
 def under(device: torch.device, tallied: Sequence[Counted]) -> Ceilings:
-    """Those that these rows need. Where a row is far above one, a busy machine measured them."""
+    """Those that these rows need. Where a row is far above one, a busy machine may have set it."""
     units = {row.unit for row in tallied}
     found = measure(device, units)
     for row in tallied:
@@ -46,20 +48,24 @@ def measure(
     if device.type == "cpu":
         identity += [str(torch.get_num_threads()), str(cores.available().available)]
 
-    def cached(figure: str, how: Callable[[torch.device], float]) -> float:
+    def cached(figure: str, how: Callable[[torch.device], float], best: _Best = max) -> float:
         key = cache.digest(*identity, figure)
         with cache.lock(_KIND, key):
-            if again or (value := cache.read(_KIND, key)) is None:
+            if (value := cache.read(_KIND, key)) is None or (again and key not in _repeated):
                 with state.random_state_kept(), torch.no_grad(), torch._C._DisableAutocast():
-                    value = how(device)
+                    new = how(device)
+                if value is not None:
+                    _repeated.add(key)
+                value = new if value is None else best(value, new)
                 memory.release()
                 cache.write(_KIND, key, value)
         return float(value)
 
     wanted = {"float32", *units}
     rates = {it: cached(it, functools.partial(_arithmetic, it)) for it in _UNITS if it in wanted}
-    launch = cached("launch", _launch)
-    kernel = cached("kernel", functools.partial(_launch, queued=True)) if _is_gpu(device) else None
+    launch = cached("launch", _launch, min)
+    queued = functools.partial(_launch, queued=True)
+    kernel = cached("kernel", queued, min) if _is_gpu(device) else None
     return Ceilings(name, cached("bandwidth", _bandwidth), rates, launch, kernel)
 
 

@@ -71,7 +71,7 @@ def tally(tree: Tree, steps: int = 1, insight: Insight | None = None) -> list[Co
             if key not in groups:
                 groups[key] = Counted(OperationRecord(*key[:6], calls=0), unit)
             _add(groups[key].record, operation, part, share, done)
-            groups[key].launches += len(operation.kernels) / steps
+            groups[key].launches += share * len(operation.kernels) / steps
     for row in (counted.record for counted in groups.values()):
         row.calls, row.time_us = max(round(row.calls / steps), 1), row.time_us / steps
         if row.bytes is not None:
