@@ -54,7 +54,7 @@ def kernels_of(backend):
 
 
 def fallbacks(backend):
-    return [k.fallback for region in backend.regions for k in region.kernels() if k.fallback]
+    return [kernel.fallback for kernel in kernels_of(backend) if kernel.fallback]
 
 
 def failed_emitters(backend):
