@@ -226,7 +226,7 @@ def studies(runs: Sequence[Run], curve: Path) -> dict[str, str]:
 def sections(runs: Sequence[Run], picture: Path) -> dict[str, str]:
     found = studies(runs, picture.with_name(CURVE))
     if measured := latest([run for run in runs if run.on_cpu], lambda report: report.rows):
-        shown = launches([row for row, _ in measured])
+        shown = workloads([row for row, _ in measured])
         found["workloads on a CPU"] = f"{caption(measured)}\n\n{shown}"
     runs = [run for run in runs if not run.on_cpu]
     rows = latest(runs, lambda report: report.rows)
