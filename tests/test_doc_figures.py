@@ -12,7 +12,12 @@ FIGURES = re.compile(r"(<!-- figures: [^>]*-->\n).*?(?=<!-- end -->)", re.DOTALL
 
 @pytest.mark.parametrize(
     ("page", "scripts"),
-    [("README.md", ["headlines"]), ("docs/benchmarks.md", ["figures", "kernelbench_figures"])],
+    [
+        ("README.md", ["headlines"]),
+        ("docs/benchmarks.md", ["figures", "kernelbench_figures"]),
+        ("docs/xgboost.md", ["host_figures"]),
+        ("docs/profile.md", ["host_figures"]),
+    ],
 )
 def test_an_emptied_page_is_filled_again(page, scripts, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
